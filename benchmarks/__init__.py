@@ -1,0 +1,1 @@
+"""Races the operators against their peers: `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""What every benchmark shares: timing, memory, peers, the floor and the report."""

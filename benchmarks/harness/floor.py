@@ -1,0 +1,40 @@
+"""The machine's large-GEMM rate, from which a workload's least possible time follows."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+try:
+    import fusedops
+except ImportError:
+    fusedops = None
+from benchmarks.harness.timing import race
+
+# Large enough to hide packing and launch costs, small enough to take tens of milliseconds.
+GEMM_SIZE = {"cpu": 1536, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class GemmRate:
+    flops_per_second: float
+    source: str
+
+
+@functools.cache
+def best_gemm_rate(device: torch.device, dtype: torch.dtype, threads: int) -> GemmRate:
+    """The faster of torch's product and ours. Ours is a feed-forward with nothing but a relu between two products."""
+    torch.set_num_threads(threads)
+    size = GEMM_SIZE[device.type]
+    x, first, second = torch.randn(3, size, size).div(size**0.5).to(device, dtype)
+    hidden, out = torch.empty_like(x), torch.empty_like(x)
+    functions = {"torch.mm": lambda: torch.mm(torch.mm(x, first, out=hidden), second, out=out)}
+    if hasattr(fusedops, "fused_feedforward"):
+        functions["fusedops' GEMM"] = lambda: fusedops.fused_feedforward(
+            x, first, second, training=False, layer_norm=False, add_residual=False
+        )
+    for function in functions.values():
+        function()
+    seconds = race(functions, device=device, rounds=3, turn=0.1, label="floor")
+    source = min(seconds, key=seconds.__getitem__)
+    return GemmRate(2 * 2 * size**3 / seconds[source], source)
