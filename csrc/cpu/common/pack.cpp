@@ -1,0 +1,90 @@
+#include "cpu/common/pack.h"
+
+#include <algorithm>
+
+namespace fusedops::cpu {
+namespace {
+
+// Both have contiguous rows.
+template <typename From, typename To>
+void copy_rows(const Matrix source, const Matrix target) {
+  for (int64_t row = 0; row < source.rows; ++row) {
+    const From* from = source.at<From>(row);
+    To* to = target.at<To>(row);
+    for_each_vector<Acc<To>>(source.cols,
+                             [&](int64_t col, auto count) { store(to + col, load(from + col, count), count); });
+  }
+}
+
+// Reads `cols` runs of `rows` elements, and writes `rows` runs of `cols`.
+template <typename From, typename To, typename Rows, typename Cols>
+FUSEDOPS_INLINE void transpose_square(const From* from, int64_t from_stride, To* to, int64_t to_stride, Rows rows,
+                                      Cols cols) {
+  using T = Acc<To>;
+  Vec<T> square[kLanes<T>];
+  FUSEDOPS_UNROLL
+  for (int col = 0; col < kLanes<T>; ++col) {
+    square[col] = col < cols ? load(from + col * from_stride, rows) : Vec<T>{};
+  }
+  transpose(square);
+  FUSEDOPS_UNROLL
+  for (int row = 0; row < kLanes<T>; ++row) {
+    if (row < rows) {
+      store(to + row * to_stride, square[row], cols);
+    }
+  }
+}
+
+// The source has contiguous columns, and the target contiguous rows.
+template <typename From, typename To>
+void copy_transposing(const Matrix source, const Matrix target) {
+  using T = Acc<To>;
+  for (int64_t col = 0; col < source.cols; col += kLanes<T>) {
+    const int cols = int(std::min<int64_t>(kLanes<T>, source.cols - col));
+    for (int64_t row = 0; row < source.rows; row += kLanes<T>) {
+      const int rows = int(std::min<int64_t>(kLanes<T>, source.rows - row));
+      const From* from = source.at<From>(row, col);
+      To* to = target.at<To>(row, col);
+      if (rows == kLanes<T> && cols == kLanes<T>) {
+        transpose_square(from, source.col_stride, to, target.row_stride, Whole<T>{}, Whole<T>{});
+      } else {
+        transpose_square(from, source.col_stride, to, target.row_stride, rows, cols);
+      }
+    }
+  }
+}
+
+template <typename From, typename To>
+void copy_as(const Matrix& source, const Matrix& target) {
+  if (target.col_stride == 1 && source.col_stride == 1) {
+    copy_rows<From, To>(source, target);
+  } else if (target.col_stride == 1 && source.row_stride == 1) {
+    copy_transposing<From, To>(source, target);
+  } else {
+    for (int64_t row = 0; row < source.rows; ++row) {
+      for (int64_t col = 0; col < source.cols; ++col) {
+        store_scalar(target.at<To>(row, col), load_scalar(source.at<From>(row, col)));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void copy_matrix(const Matrix& source, const Matrix& target) {
+  if (target.col_stride != 1 && target.row_stride == 1) {
+    return copy_matrix(source.transposed(), target.transposed());
+  }
+  dispatch_dtype(source.dtype, [&](auto from) {
+    using From = decltype(from);
+    if constexpr (std::is_same_v<From, float>) {
+      dispatch_storage<float>(target.dtype, [&](auto to) { copy_as<float, decltype(to)>(source, target); });
+    } else if (target.dtype == source.dtype) {
+      copy_as<From, From>(source, target);
+    } else {
+      copy_as<From, Acc<From>>(source, target);
+    }
+  });
+}
+
+}  // namespace fusedops::cpu

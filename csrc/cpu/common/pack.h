@@ -1,0 +1,35 @@
+// Copies between layouts and dtypes, on the calling thread.
+#pragma once
+
+#include "common/matrix.h"
+#include "cpu/common/micro_kernel.h"
+
+namespace fusedops::cpu {
+
+// target = source, for any strides; a transpose runs at vector speed. One of the two must be float32, unless their
+// dtypes are equal.
+void copy_matrix(const Matrix& source, const Matrix& target);
+
+// The elements that pack_right needs for a [depth, cols] matrix.
+template <typename S>
+int64_t packed_size(int64_t depth, int64_t cols) {
+  return depth * round_up(cols, kPanelCols<Acc<S>>);
+}
+
+// Copies b, [depth, cols], into contiguous panels of S, with zeros up to a whole vector. Panel p starts at
+// packed_size(depth, p * kPanelCols), so that threads can each pack a range of whole panels.
+template <typename S>
+RightOperand<S> pack_right(const Matrix& b, S* buffer) {
+  constexpr int kCols = kPanelCols<Acc<S>>;
+  for (int64_t col = 0; col < b.cols; col += kCols) {
+    const int64_t cols = b.cols - col < kCols ? b.cols - col : kCols;
+    S* panel = buffer + col * b.rows;
+    if (cols % kLanes<Acc<S>> != 0) {
+      std::memset(static_cast<void*>(panel), 0, b.rows * kCols * sizeof(S));
+    }
+    copy_matrix(b.col_range(col, cols), Matrix::of(panel, b.rows, cols, kCols));
+  }
+  return {buffer, kCols, b.rows * kCols};
+}
+
+}  // namespace fusedops::cpu
