@@ -25,6 +25,7 @@ struct Dropout {
   const int64_t* seed = nullptr;  // on the kernel's device; null keeps every element, which is still scaled
   uint32_t threshold = 0;         // 0 .. kDrawRange
   double scale = 1.0;
+  int64_t first_row = 0;  // the mask's row for row 0 of the matrix at hand
 };
 
 struct DrawGroup {

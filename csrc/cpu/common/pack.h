@@ -3,12 +3,41 @@
 
 #include "common/matrix.h"
 #include "cpu/common/micro_kernel.h"
+#include "cpu/common/scratch.h"
 
 namespace fusedops::cpu {
 
 // target = source, for any strides; a transpose runs at vector speed. One of the two must be float32, unless their
 // dtypes are equal.
 void copy_matrix(const Matrix& source, const Matrix& target);
+
+// An optional row, such as a bias, as a contiguous array of T: in place if it is one already. Null if it is absent.
+template <typename T>
+class WideRow {
+ public:
+  explicit WideRow(const Matrix& row) : buffer_(in_place(row) ? 0 : row.cols), data_(row.at<T>(0)) {
+    if (!in_place(row)) {
+      copy_matrix(row, Matrix::of(buffer_.data(), 1, row.cols, row.cols));
+      data_ = buffer_.data();
+    }
+  }
+
+  const T* data() const { return data_; }
+
+ private:
+  static bool in_place(const Matrix& row) { return !row || (row.dtype == kDTypeOf<T> && row.col_stride == 1); }
+
+  Scratch<T> buffer_;
+  const T* data_;
+};
+
+// target += source
+template <typename T>
+void add_row(const T* source, T* target, int64_t size) {
+  for_each_vector<T>(size, [&](int64_t col, auto count) {
+    store(target + col, load(target + col, count) + load(source + col, count), count);
+  });
+}
 
 // The elements that pack_right needs for a [depth, cols] matrix.
 template <typename S>

@@ -122,7 +122,7 @@ namespace detail {
 
 // Views a and b as runs of Run lanes. Half 0 interleaves their even runs, and half 1 their odd runs.
 template <int Run, int Half, typename V, int... Lane>
-FUSEDOPS_INLINE V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
+FUSEDOPS_INLINE V interleave_lanes(V a, V b, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(a, b, ((Lane & Run ? Lane - Run + sizeof...(Lane) : Lane) + Half * Run)...);
 }
 
@@ -130,7 +130,7 @@ FUSEDOPS_INLINE V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
 
 template <int Run, int Half, typename V>
 FUSEDOPS_INLINE V interleave(V a, V b) {
-  return detail::interleave<Run, Half>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
+  return detail::interleave_lanes<Run, Half>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
 }
 
 // Combines the lanes whose indices are equal modulo Width, leaving the results in the first Width lanes.

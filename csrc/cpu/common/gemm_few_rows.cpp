@@ -1,0 +1,126 @@
+// Products of a few rows, whose time goes into reading b: it is read once, in place and in the order of memory.
+#include <algorithm>
+#include <array>
+
+#include "cpu/common/gemm_parts.h"
+#include "cpu/common/scratch.h"
+
+namespace fusedops::cpu::detail {
+namespace {
+
+// Up to here, reading in place beats packing: for a b with contiguous columns, and for one with contiguous rows.
+constexpr int64_t kMaxDotRows = 32;
+constexpr int64_t kMaxSweepRows = 24;
+
+// A tile of dot products, each a vector of partial sums. With a vector of each row of a and one of b, it takes
+// 24 + 6 + 1 of 32 registers, or 12 + 3 + 1 of 16.
+constexpr int kDotRows = kVectorRegisters == 32 ? 6 : 3;
+constexpr int kDotCols = 4;
+
+// Rows of a row-major b that are read side by side: few enough for the hardware prefetcher to follow.
+constexpr int64_t kSweepDepth = 16;
+
+// Writes the sum of the lanes of each of the kDotCols vectors.
+template <typename T>
+FUSEDOPS_INLINE void store_totals(const Vec<T> (&sums)[kDotCols], T* totals) {
+  const auto add = [](Vec<T> a, Vec<T> b) { return a + b; };
+  const Vec<T> low = interleave<1, 0>(sums[0], sums[1]) + interleave<1, 1>(sums[0], sums[1]);
+  const Vec<T> high = interleave<1, 0>(sums[2], sums[3]) + interleave<1, 1>(sums[2], sums[3]);
+  if constexpr (kLanes<T> == 2) {
+    store(totals, low);
+    store(totals + 2, high);
+  } else {
+    const Vec<T> all = fold_lanes<kDotCols>(interleave<2, 0>(low, high) + interleave<2, 1>(low, high), add);
+    std::memcpy(totals, &all, kDotCols * sizeof(T));
+  }
+}
+
+// `ahead` is the distance to the columns that come next, which are fetched meanwhile.
+template <int Rows, typename T, typename S>
+void dot_tile(int64_t depth, const T* a, int64_t a_stride, const S* const* columns, int64_t ahead, T* c,
+              int64_t c_stride) {
+  Vec<T> sums[Rows][kDotCols] = {};
+  for_each_vector<T>(depth, [&](int64_t k, auto count) __attribute__((always_inline)) {
+    Vec<T> a_vectors[Rows];
+    FUSEDOPS_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      a_vectors[row] = load(a + row * a_stride + k, count);
+    }
+    FUSEDOPS_UNROLL
+    for (int col = 0; col < kDotCols; ++col) {
+      const Vec<T> b_vector = load(columns[col] + k, count);
+      __builtin_prefetch(columns[col] + k + ahead, 0, 2);
+      FUSEDOPS_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        sums[row][col] = fma(a_vectors[row], b_vector, sums[row][col]);
+      }
+    }
+  });
+  FUSEDOPS_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    store_totals(sums[row], c + row * c_stride);
+  }
+}
+
+template <typename T, typename S, int... Index>
+constexpr auto dot_kernels(std::integer_sequence<int, Index...>) {
+  return std::array{&dot_tile<Index + 1, T, S>...};
+}
+
+// For a b with contiguous columns, as nn.Linear's weights have. The rows of `sums` are padded to kDotCols.
+template <typename T, typename S>
+void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& sums) {
+  static constexpr auto kKernels = dot_kernels<T, S>(std::make_integer_sequence<int, kDotRows>{});
+  const int64_t tile_rows = ceil_div(a.rows, ceil_div(a.rows, kDotRows));
+  for (int64_t col = 0; col < b.cols; col += kDotCols) {
+    const S* columns[kDotCols];
+    for (int index = 0; index < kDotCols; ++index) {
+      columns[index] = b.at<S>(0, std::min(col + index, b.cols - 1));
+    }
+    for (int64_t row = 0; row < a.rows; row += tile_rows) {
+      kKernels[std::min(tile_rows, a.rows - row) - 1](a.cols, a.at<T>(row), a.row_stride, columns,
+                                                      kDotCols * b.col_stride, sums.at<T>(row, col), sums.row_stride);
+    }
+  }
+}
+
+// For a b with contiguous rows. Columns past the last whole vector are packed, so that no load crosses b's end.
+template <typename T, typename S>
+void multiply_by_sweeps(const Matrix& a, const Matrix& b, const Matrix& sums) {
+  const int64_t whole = b.cols / kLanes<T> * kLanes<T>;
+  const Scratch<T> tail(packed_size<T>(kSweepDepth, b.cols - whole));
+  for (int64_t k = 0; k < a.cols; k += kSweepDepth) {
+    const int64_t depth = std::min(kSweepDepth, a.cols - k);
+    const LeftOperand<T> left = {a.at<T>(0, k), a.row_stride, 1};
+    multiply_block<S>(a.rows, whole, depth, left, {b.at<S>(k), b.row_stride}, sums.at<T>(0), sums.row_stride, k > 0);
+    const RightOperand<T> rest = pack_right(b.block(k, whole, depth, b.cols - whole), tail.data());
+    multiply_block(a.rows, b.cols - whole, depth, left, rest, sums.at<T>(0, whole), sums.row_stride, k > 0);
+  }
+}
+
+}  // namespace
+
+bool has_few_rows(const Matrix& a, const Matrix& b) {
+  return a.cols > 0 && (b.col_stride == 1 ? a.rows <= kMaxSweepRows : b.row_stride == 1 && a.rows <= kMaxDotRows);
+}
+
+template <typename T>
+void multiply_few_rows(const Matrix& a, const Matrix& b, const Destination<T>& out) {
+  // The extra vector keeps rows whose length is a power of two out of each other's cache sets.
+  const int64_t a_stride = round_up(a.cols, kLanes<T>) + kLanes<T>;
+  const int64_t sum_stride = round_up(b.cols, kLanes<float>) + kLanes<T>;
+  const Scratch<T> memory(a.rows * (a_stride + sum_stride));
+  const Matrix left = Matrix::of(memory.data(), a.rows, a.cols, a_stride);
+  const Matrix sums = Matrix::of(left.at<T>(a.rows), a.rows, b.cols, sum_stride);
+  copy_matrix(a, left);
+  dispatch_storage<T>(b.dtype, [&](auto stored) {
+    using S = decltype(stored);
+    (b.col_stride == 1 ? multiply_by_sweeps<T, S> : multiply_by_dots<T, S>)(left, b, sums);
+  });
+  out.add_and_finish(sums);
+}
+
+template void multiply_few_rows(const Matrix&, const Matrix&, const Destination<float>&);
+template void multiply_few_rows(const Matrix&, const Matrix&, const Destination<double>&);
+
+}  // namespace fusedops::cpu::detail

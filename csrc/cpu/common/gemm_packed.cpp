@@ -1,0 +1,140 @@
+// The blocked product. A packed block of b stays in the L2 cache, and strips of kTileRows rows of a pass over it from
+// L1. A strip of the result is thus finished across the whole block at once, which is what an epilogue wants.
+#include <algorithm>
+
+#include "cpu/common/gemm_parts.h"
+#include "cpu/common/scratch.h"
+#include "cpu/common/threads.h"
+
+namespace fusedops::cpu::detail {
+namespace {
+
+// A strip of a is kTileRows * kDepthBytes = 18 KiB, well inside L1.
+constexpr int64_t kDepthBytes = 3072;
+// Half of an L2 cache: 1 MiB or more beside AVX-512, and 512 KiB beside AVX2.
+constexpr int64_t kBlockBytes = kVectorBytes == 64 ? 512 << 10 : 256 << 10;
+// Bounds the packed a (2 MiB) and the running sums (4 MiB). Each operand is packed once per this many rows or columns
+// of the other, which makes packing about 2% of the work.
+constexpr int64_t kOuterSize = 1024 + 128;
+// Rows of a column-major a that are read side by side while packing: no more than an L1 set holds.
+constexpr int64_t kPackStreams = 8;
+
+// The size of the fewest equal blocks, of at most about `limit`, that cover `size`.
+int64_t even_block(int64_t size, int64_t limit, int64_t unit) {
+  return std::max(unit, round_up(ceil_div(size, std::max<int64_t>(1, ceil_div(size, limit))), unit));
+}
+
+// Gathers a column-major a into strips whose element (row, k) is at k * kTileRows + row. Stores are whole vectors that
+// overlap, so `strip_size` must leave a vector to spare.
+template <typename T, typename S>
+void pack_columns(const Matrix a, T* buffer, int64_t strip_size) {
+  constexpr int kVectors = ceil_div(kTileRows, kLanes<T>);
+  for (int64_t first = 0; first < a.cols; first += kPackStreams) {
+    const int64_t last = std::min(first + kPackStreams, a.cols);
+    T* strip = buffer;
+    for (int64_t row = 0; row < a.rows; row += kTileRows, strip += strip_size) {
+      const auto copy = [&](auto count_of) {
+        for (int64_t k = first; k < last; ++k) {
+          for (int lane = 0; lane < kVectors * kLanes<T>; lane += kLanes<T>) {
+            store(strip + k * kTileRows + lane, load(a.at<S>(0, k) + row + lane, count_of(lane)));
+          }
+        }
+      };
+      if (row + kVectors * kLanes<T> <= a.rows) {
+        copy([](int) { return Whole<T>{}; });
+      } else {
+        copy([&](int lane) { return int(std::clamp<int64_t>(a.rows - row - lane, 0, kLanes<T>)); });
+      }
+    }
+  }
+}
+
+// A block of a, as the micro-kernel reads it. Rows of the right type are used where they lie.
+template <typename T>
+class LeftBlock {
+ public:
+  explicit LeftBlock(const Matrix& a)
+      : stride_(round_up(a.cols, kLanes<T>) + kLanes<T>),
+        buffer_(in_place(a) ? 0 : round_up(a.rows, kTileRows) * stride_) {
+    if (in_place(a)) {
+      first_ = {a.at<T>(0), a.row_stride, 1};
+      stride_ = a.row_stride;
+    } else if (a.row_stride == 1 && a.col_stride != 1) {
+      dispatch_storage<T>(
+          a.dtype, [&](auto stored) { pack_columns<T, decltype(stored)>(a, buffer_.data(), kTileRows * stride_); });
+      first_ = {buffer_.data(), 1, kTileRows};
+    } else {
+      copy_matrix(a, Matrix::of(buffer_.data(), a.rows, a.cols, stride_));
+      first_ = {buffer_.data(), stride_, 1};
+    }
+  }
+
+  // `row` is a multiple of kTileRows.
+  LeftOperand<T> strip(int64_t row) const {
+    return {first_.data + row * stride_, first_.row_stride, first_.depth_stride};
+  }
+
+ private:
+  static bool in_place(const Matrix& a) { return a.dtype == kDTypeOf<T> && a.col_stride == 1; }
+
+  int64_t stride_;
+  Scratch<T> buffer_;
+  LeftOperand<T> first_;
+};
+
+template <typename T>
+void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>& out) {
+  const int64_t block_depth = even_block(a.cols, kDepthBytes / sizeof(T), kLanes<T>);
+  const int64_t col_limit = kBlockBytes / sizeof(T) / block_depth / kPanelCols<T> * kPanelCols<T>;
+  const int64_t block_cols = even_block(b.cols, col_limit, kPanelCols<T>);
+  const Scratch<T> packed(packed_size<T>(block_depth, block_cols));
+
+  // Sums that c cannot hold live here: all of them if they take several passes, and otherwise one strip at a time.
+  const bool one_pass = a.cols <= block_depth;
+  const int64_t sum_stride = round_up(b.cols, kLanes<T>) + kLanes<T>;
+  const Scratch<T> spare(out.holds_sums() ? 0 : (one_pass ? kTileRows : a.rows) * sum_stride);
+
+  for (int64_t k = 0; k == 0 || k < a.cols; k += block_depth) {
+    const int64_t depth = std::min(block_depth, a.cols - k);
+    const LeftBlock<T> left(a.col_range(k, depth));
+    for (int64_t col = 0; col < b.cols; col += block_cols) {
+      const int64_t cols = std::min(block_cols, b.cols - col);
+      const RightOperand<T> right = pack_right(b.block(k, col, depth, cols), packed.data());
+      for (int64_t row = 0; row < a.rows; row += kTileRows) {
+        const int64_t rows = std::min<int64_t>(kTileRows, a.rows - row);
+        const Destination<T> strip = out.block(row, col, rows, cols);
+        const Matrix sums = out.holds_sums()
+                                ? strip.c
+                                : Matrix::of(&spare[one_pass ? 0 : row * sum_stride + col], rows, cols, sum_stride);
+        if (k == 0) {
+          strip.begin(sums);
+        }
+        multiply_block(rows, cols, depth, left.strip(row), right, sums.at<T>(0), sums.row_stride,
+                       k > 0 || out.accumulate);
+        if (k + depth == a.cols) {
+          strip.finish(sums);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+template <typename T>
+void multiply_packed(const Matrix& a, const Matrix& b, const Destination<T>& out) {
+  const int64_t outer_rows = even_block(a.rows, kOuterSize, kTileRows);
+  const int64_t outer_cols = even_block(b.cols, kOuterSize, kPanelCols<T>);
+  for (int64_t row = 0; row < a.rows; row += outer_rows) {
+    const int64_t rows = std::min(outer_rows, a.rows - row);
+    for (int64_t col = 0; col < b.cols; col += outer_cols) {
+      const int64_t cols = std::min(outer_cols, b.cols - col);
+      multiply_outer_block(a.row_range(row, rows), b.col_range(col, cols), out.block(row, col, rows, cols));
+    }
+  }
+}
+
+template void multiply_packed(const Matrix&, const Matrix&, const Destination<float>&);
+template void multiply_packed(const Matrix&, const Matrix&, const Destination<double>&);
+
+}  // namespace fusedops::cpu::detail

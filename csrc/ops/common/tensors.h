@@ -1,0 +1,31 @@
+// Between torch's tensors and the views that kernels take, on either device.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+#include "common/matrix.h"
+
+namespace fusedops {
+
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Throws unless the tensor has one of the four floating-point dtypes.
+DType dtype_of(const torch::stable::Tensor& tensor);
+
+torch::headeronly::ScalarType scalar_type_of(DType dtype);
+
+// As Python spells it: "float32".
+const char* name_of(DType dtype);
+
+// A 2-D or 1-D tensor with any strides, or a contiguous [..., cols] as [rows, cols]. An undefined or absent tensor
+// gives an absent matrix; so may an empty one, though with the right sizes.
+Matrix matrix_of(const torch::stable::Tensor& tensor);
+Matrix matrix_of(const std::optional<torch::stable::Tensor>& tensor);
+
+// An uninitialised tensor on the device of `like`, contiguous unless strides are given. On the CPU a large one is
+// backed by huge pages.
+torch::stable::Tensor allocate(const torch::stable::Tensor& like, Sizes sizes, DType dtype, Sizes strides = {});
+
+}  // namespace fusedops
