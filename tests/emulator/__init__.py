@@ -40,4 +40,7 @@ def probe_library():
     launch = _compile(
         "l.o", inputs, [COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, "-c", "-xc++", CSRC / "cuda/common/launch.cu"]
     )
-    return _compile("probes.so", inputs, [COMPILER, "-shared", "-Wl,-z,defs", runtime, kernels, launch])
+    sums = _compile(
+        "s.o", inputs, [COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, "-c", "-xc++", CSRC / "cuda/common/sum_rows.cu"]
+    )
+    return _compile("probes.so", inputs, [COMPILER, "-shared", "-Wl,-z,defs", runtime, kernels, launch, sums])

@@ -1,11 +1,13 @@
 // Small kernels, right and deliberately wrong, with which the tests examine the emulator and the wrappers.
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "cuda/common/access.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/mma.cuh"
 #include "cuda/common/reduce.cuh"
+#include "cuda/common/sum_rows.h"
 
 using namespace fusedops;
 using namespace fusedops::cuda;
@@ -74,10 +76,13 @@ __global__ void stage(float* data, int pending, int) {
   }
 }
 
-__global__ void reduce(float* data, int warps, int) {
+__global__ void reduce(float* data, int, int) {
   const float value = data[threadIdx.x];
-  data[threadIdx.x] = sum_over_warps(value, warps, shared_memory<float>());
-  data[kThreads + threadIdx.x] = warp_max<4>(value);
+  float sums[] = {value, value * value};
+  block_sum(sums, shared_memory<float>());
+  data[threadIdx.x] = sums[0];
+  data[blockDim.x + threadIdx.x] = sums[1];
+  data[2 * blockDim.x + threadIdx.x] = warp_max<4>(value);
 }
 
 template <class T>
@@ -189,4 +194,12 @@ extern "C" __attribute__((visibility("default"))) const char* run_probe(const ch
     error = exception.what();
     return error.c_str();
   }
+}
+
+// `layout` is x's two sizes and two strides.
+extern "C" __attribute__((visibility("default"))) void run_sum_rows(void* x, DType dtype, const int64_t* layout,
+                                                                    void* out, DType out_dtype, bool accumulate) {
+  const Matrix matrix{x, dtype, layout[0], layout[1], layout[2], layout[3]};
+  std::vector<char> workspace(sum_rows_workspace_bytes(matrix), -1);
+  sum_rows({matrix, {out, out_dtype, 1, layout[1]}, accumulate}, workspace.data(), nullptr);
 }

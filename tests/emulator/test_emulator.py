@@ -94,11 +94,12 @@ def test_the_launcher_skips_an_empty_grid_and_does_not_truncate_a_huge_one(probe
         probe("count_blocks", torch.zeros(1), 1, grid=(2**32 + 1, 1, 1))
 
 
-@pytest.mark.parametrize("warps", [1, 2, 4])
-def test_reductions(probe, warps):
-    values = torch.randperm(128).float()
-    sums, maxima = probe("reduce", values.repeat(2), warps).view(2, 128)
-    assert torch.equal(sums, values.view(-1, 32 * warps).sum(1).repeat_interleave(32 * warps))
+@pytest.mark.parametrize("threads", [32, 96])
+def test_reductions(probe, threads):
+    values = torch.randperm(threads).float()
+    sums, squares, maxima = probe("reduce", values.repeat(3), threads=threads).view(3, threads)
+    assert (sums == values.sum()).all()
+    assert (squares == values.square().sum()).all()
     assert torch.equal(maxima, values.view(-1, 4).amax(1).repeat_interleave(4))
 
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "cuda/common/numeric.cuh"
 #include "cuda/common/ptx.cuh"
@@ -50,7 +51,16 @@ __device__ __forceinline__ Packet<T, N> load_packet(const T* source) {
 template <class T, int N>
 __device__ __forceinline__ void store_packet(T* destination, const Packet<T, N>& packet) {
   ptx::expect_aligned(destination, alignof(Packet<T, N>));
-  *reinterpret_cast<Packet<T, N>*>(destination) = packet;
+  if constexpr (sizeof(packet) < kVectorBytes) {
+    *reinterpret_cast<Packet<T, N>*>(destination) = packet;
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; i += kVectorWidth<T>) {
+      uint32_t words[4];
+      memcpy(words, reinterpret_cast<const char*>(&packet) + i * sizeof(T), kVectorBytes);
+      ptx::store_vector(destination + i, words);
+    }
+  }
 }
 
 template <class T, int N>

@@ -24,6 +24,18 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// One 16-byte store to global or shared memory. Left to itself, nvcc 13.0 splits some of these into four.
+__device__ __forceinline__ void store_vector(void* destination, const uint32_t (&w)[4]) {
+  if (__isShared(destination)) {
+    *static_cast<uint4*>(destination) = make_uint4(w[0], w[1], w[2], w[3]);
+  } else {
+    asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};"
+                 :
+                 : "l"(__cvta_generic_to_global(destination)), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                 : "memory");
+  }
+}
+
 // Round to nearest even. The instruction's first operand goes to the upper half.
 __device__ __forceinline__ uint32_t pack_bfloat16(float low, float high) {
   uint32_t packed;

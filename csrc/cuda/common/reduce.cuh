@@ -32,25 +32,37 @@ __device__ __forceinline__ T warp_max(T value) {
   return value;
 }
 
-// Over each aligned group of `warps` warps. `scratch` is shared memory with an element for each warp of the block,
-// and is free again on return.
-template <class T>
-__device__ __forceinline__ T sum_over_warps(T value, int warps, T* scratch) {
-  value = warp_sum(value);
+// Sums each of `values` over the block. `scratch` is shared memory with N elements for each warp, and is free again on
+// return.
+template <class T, int N>
+__device__ __forceinline__ void block_sum(T (&values)[N], T* scratch) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    values[i] = warp_sum(values[i]);
+  }
+  const int warps = blockDim.x / kWarpSize;
   if (warps == 1) {
-    return value;
+    return;
   }
   if (lane_index() == 0) {
-    scratch[warp_index()] = value;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scratch[warp_index() * N + i] = values[i];
+    }
   }
   __syncthreads();
-  const T* group = scratch + warp_index() / warps * warps;
-  T total = group[0];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    values[i] = scratch[i];
+  }
+#pragma unroll 1
   for (int warp = 1; warp < warps; ++warp) {
-    total += group[warp];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      values[i] += scratch[warp * N + i];
+    }
   }
   __syncthreads();
-  return total;
 }
 
 }  // namespace fusedops::cuda

@@ -21,6 +21,13 @@ inline void expect_aligned(const void* address, int alignment) {
   }
 }
 
+inline void store_vector(void* destination, const uint32_t (&words)[4]) {
+  struct Vector {
+    uint32_t words[4];
+  };
+  *static_cast<Vector*>(destination) = {{words[0], words[1], words[2], words[3]}};
+}
+
 [[gnu::const]] uint32_t pack_bfloat16(float low, float high);
 [[gnu::const]] uint32_t pack_float16(float low, float high);
 [[gnu::const]] float widen_float16(uint16_t bits);
