@@ -1,0 +1,18 @@
+"""A custom-operator SDK for PyTorch, and fused operators built with it."""
+
+from fusedops import build, meta
+from fusedops._version import __version__
+from fusedops.build import BuildError
+from fusedops.loading import load, load_inline, load_library
+from fusedops.meta import DeclarationError
+
+__all__ = [
+    "BuildError",
+    "DeclarationError",
+    "__version__",
+    "build",
+    "load",
+    "load_inline",
+    "load_library",
+    "meta",
+]

@@ -1,0 +1,6 @@
+"""Compiles plugin sources into a shared library."""
+
+from fusedops.build.errors import BuildError
+from fusedops.build.packaging import extension
+
+__all__ = ["BuildError", "extension"]

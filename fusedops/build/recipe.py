@@ -1,0 +1,86 @@
+"""What to build, and the flags that every plugin is built with."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fusedops.build.errors import BuildError
+
+PathLike = str | os.PathLike[str]
+
+INCLUDE_DIR = Path(__file__).resolve().parent.parent / "include"
+CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".C")
+# A library's name is part of file names, which hold 255 bytes.
+MAX_NAME_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each flag is one argument. With `host_cuda`, the C++ compiler takes the .cu files too."""
+
+    name: str
+    sources: tuple[Path, ...]
+    cflags: tuple[str, ...] = ()
+    cuda_cflags: tuple[str, ...] = ()
+    ldflags: tuple[str, ...] = ()
+    include_paths: tuple[Path, ...] = ()
+    host_cuda: bool = False
+
+    def __post_init__(self) -> None:
+        check_library_name(self.name)
+        if not self.sources:
+            raise BuildError(f"{self.name}: there is no source to compile")
+
+    @property
+    def uses_nvcc(self) -> bool:
+        return not self.host_cuda and any(source.suffix == ".cu" for source in self.sources)
+
+    def _shared_flags(self) -> list[str]:
+        return [
+            "-O3",
+            "-DTORCH_TARGET_VERSION=0x020B000000000000",
+            f"-DFUSEDOPS_LIBRARY_NAME=library_{self.name}",  # prefixed, since a name such as `linux` is a macro
+            *(["-DUSE_CUDA"] if self.uses_nvcc else []),
+            *(f"-I{path}" for path in (INCLUDE_DIR, *self.include_paths)),
+        ]
+
+    # Hidden visibility keeps each plugin's registry, and its kernels of the same name, to itself.
+    def compiler_flags(self) -> list[str]:
+        return [*self._shared_flags(), "-fvisibility=hidden", "-fvisibility-inlines-hidden", *self.cflags]
+
+    def nvcc_flags(self) -> list[str]:
+        return [*self._shared_flags(), "-Xcompiler=-fvisibility=hidden", *self.cuda_cflags]
+
+    # --as-needed drops libtorch_python, which would tie the library to one Python.
+    def linker_flags(self) -> list[str]:
+        return [*self.ldflags, *(["-Wl,--as-needed"] if sys.platform == "linux" else [])]
+
+
+def check_library_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or len(name) > MAX_NAME_LENGTH:
+        raise ValueError(
+            f"{name[:200]!r} is not a valid library name: use up to {MAX_NAME_LENGTH} ASCII letters, digits and "
+            "underscores, starting with a letter"
+        )
+
+
+def as_paths(paths: PathLike | Iterable[PathLike] | None) -> tuple[Path, ...]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths or ()
+    return tuple(dict.fromkeys(Path(path).expanduser().resolve() for path in listed))
+
+
+def as_flags(flags: Iterable[str] | None, argument: str) -> tuple[str, ...]:
+    if isinstance(flags, str):
+        raise TypeError(f"{argument} must be a list of flags, got the string {flags!r}")
+    return tuple(flags or ())
+
+
+def check_sources(sources: Iterable[Path]) -> None:
+    for source in sources:
+        if not source.is_file():
+            raise BuildError(f"the source {source} {'is not a file' if source.exists() else 'does not exist'}")
+        if source.suffix not in (*CPP_SUFFIXES, ".cu"):
+            raise BuildError(f"the source {source} must end in {', '.join(CPP_SUFFIXES)} or .cu")

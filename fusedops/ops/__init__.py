@@ -1,0 +1,1 @@
+"""The built-in operators: each module has a public function, and its formula in plain torch ops."""

@@ -1,0 +1,160 @@
+"""Registers a built-in operator from its manifest, and binds its kernels on the first real call.
+
+The declarations must exist before anything is compiled: a first call may come under torch.compile, or from an
+exported program.
+"""
+
+import hashlib
+import inspect
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops._version import __version__
+from fusedops.build import BuildError, cache
+from fusedops.meta.parse import parse_library
+from fusedops.meta.statements import Statement, merge_statements
+from fusedops.ops import _sources
+from fusedops.ops._sources import Backend
+from fusedops.runtime import public_op
+from fusedops.runtime.binary import Binary, open_binary
+from fusedops.runtime.operator import Op, Operator, Ops
+from fusedops.runtime.registration import DISPATCH_KEYS, bind_kernels, register_kernel_ops
+from fusedops.runtime.values import flatten, is_differentiable, tensors_of, unflatten
+from fusedops.runtime.vjp import vjp
+
+LIBRARY = "fusedops"
+
+_lock = threading.RLock()
+_builtins: dict[str, "_Builtin"] = {}
+_selected: dict[str, Backend] = {}  # by the device of the tensors
+_formula_devices = tuple(name.strip() for name in os.environ.get("FUSEDOPS_USE_FORMULA", "").lower().split(",") if name)
+
+
+class _Builtin:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.manifest = json.loads((_sources.MANIFESTS / f"{name}.json").read_bytes())
+        self.bound: dict[str, tuple[Binary, list[int]]] = {}
+        self.operators: dict[str, Operator] = {}
+        digest = hashlib.sha256(json.dumps(self.manifest).encode()).hexdigest()[:16]
+        statements = [Statement(entry["kind"], entry["name"], fields=entry["fields"]) for entry in self.manifest]
+        for op_name, meta in parse_library(statements).items():
+            kernel = register_kernel_ops(meta, f"_{LIBRARY}_{op_name}_{digest}", self.provide)
+            self.operators[op_name] = Operator(LIBRARY, kernel, f"{__version__}-{digest}", fixed_version=True)
+            public_op.publish(LIBRARY, self.operators[op_name])
+
+    def provide(self, device_type: str) -> bool:
+        if device_type not in DISPATCH_KEYS:
+            return False
+        with _lock:
+            if device_type not in self.bound:
+                backend = _selected.get(device_type) or _sources.default_backend(device_type)
+                binary = open_binary(library_path(self.name, backend))
+                if manifest_of(binary) != self.manifest:
+                    raise BuildError(f"{self.name}.json is out of date: run scripts/update_manifests.py")
+                declarations = parse_library(binary.statements)
+                for meta in (op for forward in declarations.values() for op in forward.chain()):
+                    if not any(kernel.device == backend.device for kernel in meta.kernels):
+                        raise BuildError(f"{meta.title} has no {backend.device} kernel")
+                keys = {backend.device: DISPATCH_KEYS[device_type]}
+                handles = [
+                    handle
+                    for op_name, meta in declarations.items()
+                    for handle in bind_kernels(self.operators[op_name].kernel, meta, binary, keys)
+                ]
+                self.bound[device_type] = binary, handles
+        return True
+
+    def unbind(self, device_type: str) -> None:
+        if device_type in self.bound:
+            binary, handles = self.bound.pop(device_type)
+            for handle in handles:
+                binary.unbind(handle)
+
+
+def builtin(name: str) -> Ops:
+    _builtins[name] = _Builtin(name)
+    return Ops(LIBRARY, None, _builtins[name].operators)
+
+
+def library_path(name: str, backend: Backend) -> Path:
+    """The wheel's library if it has one, and otherwise one compiled for this machine."""
+    shipped = backend in (*_sources.buildable_cpu_backends(), _sources.CUDA)
+    if shipped and (prebuilt := _sources.prebuilt_path(name, backend)).is_file():
+        return prebuilt
+    notice = f"fusedops: compiling {name} for {backend.name}; this happens once"
+    try:
+        return cache.build(_sources.recipe_for(name, backend), on_compile=lambda: print(notice, file=sys.stderr))
+    except BuildError as error:
+        raise BuildError(
+            f"{error}\nTo run unfused torch code instead, set FUSEDOPS_USE_FORMULA={backend.device}."
+        ) from None
+
+
+def manifest_of(binary: Binary) -> list[dict[str, Any]]:
+    """A library's declarations, without what differs between back ends."""
+    merged = merge_statements(binary.statements)
+    return [{"kind": kind, "name": name, "fields": merged[kind, name].fields} for kind, name in sorted(merged)]
+
+
+def select_backend(backend: Backend) -> None:
+    """Run later calls on `backend`. For tests and benchmarks: no other thread may be calling an operator."""
+    with _lock:
+        if _selected.get(backend.tensor_device) != backend:
+            _selected[backend.tensor_device] = backend
+            for each in _builtins.values():
+                each.unbind(backend.tensor_device)
+
+
+def uses_formula(tensor: Tensor) -> bool:
+    """Whether to run plain torch ops: for ONNX export, on a device with no kernels, or because the user asked."""
+    device_type = tensor.device.type
+    if device_type not in ("cpu", "cuda", "meta") or device_type in _formula_devices:
+        return True
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def formula_rule(op: Op, formula: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule that differentiates `formula`, a function with the op's argument names and visible outputs."""
+    meta = op.meta
+    upstream = [f"grad_{slot.name}" for slot in meta.outputs if not slot.saved]
+
+    def rule(needs: tuple[bool, ...], **arguments: Any) -> list[Any]:
+        cotangents = flatten(arguments.pop(name) for name in upstream)[0]
+        covered = [
+            slot.name
+            for slot in meta.inputs
+            if (
+                any(map(is_differentiable, tensors))
+                if (tensors := tensors_of(arguments[slot.name]))
+                else not slot.is_discrete
+            )
+        ]
+        wanted = [name for name, need in zip(covered, needs, strict=True) if need]
+        flat, structure = flatten(arguments[name] for name in wanted)
+        varying = [index for index, tensor in enumerate(flat) if is_differentiable(tensor)]
+
+        def function(*primals: Tensor) -> list[Any]:
+            replaced = dict(zip(varying, primals, strict=True))
+            values = unflatten([replaced.get(index, tensor) for index, tensor in enumerate(flat)], structure)
+            result = formula(**(arguments | dict(zip(wanted, values, strict=True))))
+            return flatten(result if len(upstream) > 1 else [result])[0]
+
+        found = dict(zip(varying, vjp(function, [flat[index] for index in varying], cotangents), strict=True))
+        gradients = dict(
+            zip(wanted, unflatten([found.get(index) for index in range(len(flat))], structure), strict=True)
+        )
+        return [gradients.get(name) for name in covered]
+
+    names = [*(slot.name for slot in meta.inputs), *(attr.name for attr in meta.attrs), *upstream, "needs"]
+    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return rule

@@ -1,0 +1,95 @@
+"""The back ends, and what each built-in operator's library is made from on each.
+
+An operator has one library for each back end, so no inline function is ever compiled for two instruction sets in one
+binary, and C++ needs no dispatch.
+"""
+
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fusedops.build.recipe import Recipe
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the sources inside the package.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+MANIFESTS = _PACKAGE / "ops" / "manifests"
+PREBUILT = _PACKAGE / "ops" / "prebuilt"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """`device` picks the kernels. With `emulated`, the C++ compiler builds the CUDA ones, for CPU tensors."""
+
+    name: str
+    device: str
+    cflags: tuple[str, ...] = ()
+    cuda_cflags: tuple[str, ...] = ()
+    ldflags: tuple[str, ...] = ()
+    extra_sources: tuple[Path, ...] = ()
+    emulated: bool = False
+
+    @property
+    def tensor_device(self) -> str:
+        return "cpu" if self.emulated else self.device
+
+
+_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
+_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+AVX512 = Backend("avx512", "cpu", ("-DFUSEDOPS_BACKEND_AVX512", *_AVX512_FLAGS))
+AVX2 = Backend("avx2", "cpu", ("-DFUSEDOPS_BACKEND_AVX2", *_AVX2_FLAGS))
+BASELINE = Backend("baseline", "cpu", ("-DFUSEDOPS_BACKEND_BASELINE",))
+CUDA = Backend("cuda", "cuda", ("-DFUSEDOPS_BACKEND_CUDA",), ("-DFUSEDOPS_BACKEND_CUDA",))
+
+
+def buildable_cpu_backends() -> list[Backend]:
+    """Best first."""
+    return [AVX512, AVX2, BASELINE] if platform.machine() == "x86_64" else [BASELINE]
+
+
+def runnable_cpu_backends() -> list[Backend]:
+    """Best first. ATEN_CPU_CAPABILITY holds these back along with torch's own kernels."""
+    best = {"AVX512": 0, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), -1)
+    return buildable_cpu_backends()[best:]
+
+
+def default_backend(device_type: str) -> Backend:
+    if device_type == "cuda":
+        return CUDA
+    runnable = {backend.name: backend for backend in runnable_cpu_backends()}
+    chosen = os.environ.get("FUSEDOPS_CPU_ISA", "").strip().lower() or next(iter(runnable))
+    if chosen not in runnable:
+        raise ValueError(f"FUSEDOPS_CPU_ISA is {chosen!r}, but this machine can run only {', '.join(runnable)}")
+    return runnable[chosen]
+
+
+def operator_names() -> list[str]:
+    return sorted(path.stem for path in MANIFESTS.glob("*.json"))
+
+
+def recipe_for(operator: str, backend: Backend) -> Recipe:
+    """Host files named *_cpu.cpp or *_cuda.cpp are for that device alone."""
+    other_device = "_cuda" if backend.device == "cpu" else "_cpu"
+    sources = [
+        path
+        for part in (backend.device, "ops")
+        for folder in (operator, "common")
+        for path in sorted((CSRC / part / folder).glob("*"))
+        if path.suffix in (".cpp", ".cu") and not (part == "ops" and path.stem.endswith(other_device))
+    ]
+    return Recipe(
+        f"fusedops_{operator}_{backend.name}",
+        (*sources, *backend.extra_sources),
+        backend.cflags,
+        backend.cuda_cflags,
+        backend.ldflags,
+        (CSRC,),
+        backend.emulated,
+    )
+
+
+def prebuilt_path(operator: str, backend: Backend) -> Path:
+    return PREBUILT / f"{operator}_{backend.name}.abi3.so"

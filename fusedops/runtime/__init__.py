@@ -1,0 +1,1 @@
+"""Makes torch operators out of a library and its declarations."""

@@ -1,0 +1,116 @@
+"""Binds a call's arguments to a declaration, and checks the attributes' types. Dynamo traces this."""
+
+import inspect
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusedops.meta import Attr, OpMeta, Slot
+from fusedops.runtime.schema import first_defaulted_input
+
+_REQUIRED = inspect.Parameter.empty
+_PYTHON_TYPES = {"bool": bool, "int": int, "int64_t": int, "float": float, "double": float, "std::string": str}
+
+
+class Binder:
+    def __init__(self, meta: OpMeta) -> None:
+        self.meta = meta
+        self.names = [*(slot.name for slot in meta.inputs), *(attr.name for attr in meta.attrs)]
+        self.required = first_defaulted_input(meta)
+        self.defaults = [None] * len(meta.inputs) + [attr.default for attr in meta.attrs]
+        self.lists = [index for index, slot in enumerate(meta.inputs) if slot.is_list]
+        # (position, the type that needs no further look, attribute)
+        self.attrs = [
+            (len(meta.inputs) + index, None if attr.is_list else _PYTHON_TYPES[attr.type], attr)
+            for index, attr in enumerate(meta.attrs)
+        ]
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The inputs, then the attributes, in declared order."""
+        values = [*args, *self.defaults[len(args) :]]
+        if kwargs or not self.required <= len(args) <= len(self.names):
+            self._bind_keywords(values, len(args), kwargs)
+        for index in self.lists:
+            values[index] = self._tensor_list(self.meta.inputs[index], values[index])
+        for index, exact_type, attr in self.attrs:
+            if exact_type is int or type(values[index]) is not exact_type:
+                values[index] = self._attribute(attr, values[index])
+        return values
+
+    def signature(self) -> inspect.Signature:
+        annotations = [*map(_slot_annotation, self.meta.inputs), *map(_attr_annotation, self.meta.attrs)]
+        parameters = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                default=_REQUIRED if index < self.required else self.defaults[index],
+                annotation=annotations[index],
+            )
+            for index, name in enumerate(self.names)
+        ]
+        results = tuple(_slot_annotation(slot) for slot in self.meta.outputs if not slot.saved)
+        returned = results[0] if len(results) == 1 else tuple.__class_getitem__(results)
+        return inspect.Signature(parameters, return_annotation=returned)
+
+    def _bind_keywords(self, values: list[Any], positional: int, kwargs: dict[str, Any]) -> None:
+        op = self.meta.name
+        if positional > len(self.names):
+            raise TypeError(f"{op}() takes at most {len(self.names)} arguments, got {positional}")
+        for name, value in kwargs.items():
+            if name not in self.names:
+                raise TypeError(f"{op}() has no argument `{name}`; its arguments are {', '.join(self.names)}")
+            index = self.names.index(name)
+            if index < positional:
+                raise TypeError(f"{op}() got `{name}` both by position and by name")
+            values[index] = value
+        for name in self.names[positional : self.required]:
+            if name not in kwargs:
+                raise TypeError(f"{op}() is missing the argument `{name}`")
+
+    def _tensor_list(self, slot: Slot, value: Any) -> list[torch.Tensor] | None:
+        if value is None and slot.optional:
+            return None
+        if not isinstance(value, (list, tuple, torch.nn.ParameterList)):
+            raise TypeError(f"{self.meta.name}: `{slot.name}` must be a list of tensors, got {type(value).__name__}")
+        for item in value:
+            if not isinstance(item, torch.Tensor):
+                raise TypeError(f"{self.meta.name}: `{slot.name}` must hold tensors, got {type(item).__name__}")
+        return list(value)
+
+    def _attribute(self, attr: Attr, value: Any) -> Any:
+        if not attr.is_list:
+            return self._scalar(attr, value)
+        if not isinstance(value, (list, tuple)):
+            raise TypeError(f"{self.meta.name}: `{attr.name}` must be a list ({attr.type}), got {value!r}")
+        return [self._scalar(attr, item) for item in value]
+
+    def _scalar(self, attr: Attr, value: Any) -> Any:
+        wanted = _PYTHON_TYPES[attr.item_type]
+        if isinstance(value, bool):
+            if wanted is bool:
+                return value
+        elif wanted is int and isinstance(value, (int, torch.SymInt, numbers.Integral)):
+            # A traced integer may have no value yet. The kernel's wrapper checks it when it has one.
+            if isinstance(value, torch.SymInt) or torch.compiler.is_dynamo_compiling():
+                return value
+            limit = 1 << (31 if attr.item_type == "int" else 63)
+            if not -limit <= int(value) < limit:
+                raise OverflowError(f"{self.meta.name}: `{attr.name}` must fit in {attr.item_type}, got {value}")
+            return int(value)
+        elif wanted is float and isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
+            return float(value)
+        elif wanted is str and isinstance(value, str):
+            return value
+        raise TypeError(f"{self.meta.name}: `{attr.name}` must be {attr.type}, got {type(value).__name__} {value!r}")
+
+
+def _slot_annotation(slot: Slot) -> Any:
+    held: Any = list[torch.Tensor] if slot.is_list else torch.Tensor
+    return held | None if slot.optional else held
+
+
+def _attr_annotation(attr: Attr) -> Any:
+    item = _PYTHON_TYPES[attr.item_type]
+    return list.__class_getitem__(item) if attr.is_list else item

@@ -1,0 +1,102 @@
+"""One declaration as an op of the dispatcher. schema.py lists its arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fusedops.meta import OpMeta
+from fusedops.runtime import infer, schema
+from fusedops.runtime.torch_private import OpOverload
+from fusedops.runtime.values import Value, as_result, map_tensors
+
+if TYPE_CHECKING:
+    from fusedops.runtime.rule import Rule
+
+
+class KernelOp:
+    """`op` is functional. For an in-place declaration it runs `mutating`, which has the kernels, on copies."""
+
+    def __init__(self, meta: OpMeta, library: torch.library.Library) -> None:
+        self.meta = meta
+        self.input_count = len(meta.inputs)
+        self.attrs_end = self.input_count + len(meta.attrs)
+        self.optional_lists = schema.optional_lists(meta)
+        self.needs_at = schema.needs_index(meta)
+        self.rule: Rule | None = None
+        self.infer: Callable[..., Any] | None = None
+        self.op = self._define(library, meta.title, mutating=False)
+        self.mutating = self._define(library, meta.title + "_", mutating=True) if meta.inplace else None
+        self.grad = KernelOp(meta.grad, library) if meta.grad else None
+
+    @property
+    def with_kernels(self) -> OpOverload:
+        return self.mutating or self.op
+
+    def chain(self) -> list["KernelOp"]:
+        return [self, *(self.grad.chain() if self.grad else [])]
+
+    def lower(self, values: list[Any]) -> list[Any]:
+        """Inputs and attributes, as the arguments before `needs`."""
+        if not self.optional_lists:
+            return values
+        lowered = [*values, *(values[index] is not None for index in self.optional_lists)]
+        for index in self.optional_lists:
+            lowered[index] = values[index] or []
+        return lowered
+
+    def inputs(self, args: Sequence[Any]) -> list[Value]:
+        inputs = list(args[: self.input_count])
+        for position, index in enumerate(self.optional_lists, self.attrs_end):
+            if not args[position]:
+                inputs[index] = None
+        return inputs
+
+    def attrs(self, args: Sequence[Any]) -> Sequence[Any]:
+        return args[self.input_count : self.attrs_end]
+
+    def outputs(self, result: Any) -> list[Value]:
+        """The op's result, as one value for each output."""
+        return [result] if len(self.meta.outputs) == 1 else list(result)
+
+    def fake(self, *args: Any) -> Any:
+        return as_result(self._fake_outputs(args))
+
+    def fake_mutating(self, *args: Any) -> Any:
+        pairs = zip(self.meta.outputs, self._fake_outputs(args), strict=True)
+        return as_result([value for slot, value in pairs if slot in self.meta.returned_outputs])
+
+    def run_on_copies(self, *args: Any) -> Any:
+        assert self.mutating
+        meta, copied = self.meta, list(args)
+        by_name = {}
+        for index, slot in enumerate(meta.inputs):
+            if slot.name in meta.inplace:
+                copied[index] = by_name[meta.inplace[slot.name]] = map_tensors(contiguous_copy, args[index])
+        by_name.update(self.returned_by_name(self.mutating(*copied)))
+        return as_result([by_name[slot.name] for slot in meta.outputs])
+
+    def returned_by_name(self, result: Any) -> dict[str, Value]:
+        """The mutating op's result."""
+        slots = self.meta.returned_outputs
+        values = [result] if len(slots) == 1 else result or []
+        return {slot.name: values[index] for index, slot in enumerate(slots)}
+
+    def _define(self, library: torch.library.Library, name: str, *, mutating: bool) -> OpOverload:
+        library.define(schema.kernel_schema(self.meta, name, mutating=mutating), tags=(torch.Tag.pt2_compliant_tag,))
+        op: OpOverload = getattr(getattr(torch.ops, library.ns), name).default
+        return op
+
+    def _fake_outputs(self, args: Sequence[Any]) -> list[Value]:
+        inputs, attrs, needs = self.inputs(args), self.attrs(args), args[self.needs_at]
+        if self.meta.order:
+            outputs = infer.grad_outputs(self.meta, inputs, attrs, needs, args[self.needs_at + 1])
+        else:
+            outputs = infer.forward_outputs(self.meta, inputs, attrs, needs, self.infer)
+        return [
+            [] if slot.is_list and not value else value for slot, value in zip(self.meta.outputs, outputs, strict=True)
+        ]
+
+
+def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

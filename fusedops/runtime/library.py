@@ -1,0 +1,64 @@
+"""Registers the operators of a built plugin."""
+
+import re
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from fusedops._version import __version__
+from fusedops.meta import DeclarationError, OpMeta
+from fusedops.meta.errors import choices
+from fusedops.meta.names import IDENTIFIER
+from fusedops.meta.parse import parse_library
+from fusedops.runtime import public_op
+from fusedops.runtime.binary import Binary, open_binary
+from fusedops.runtime.operator import Operator, Ops
+from fusedops.runtime.registration import DISPATCH_KEYS, bind_kernels, register_kernel_ops
+
+_lock = threading.RLock()
+_operators: dict[tuple[str, str, str], Operator] = {}  # by (library name, binary digest, op name)
+
+
+def library_name(binary: Binary, path: Path) -> str:
+    name = binary.name or path.name.partition(".")[0]
+    if not re.fullmatch(IDENTIFIER, name):
+        raise ValueError(f"{path} carries no library name, and {name!r} cannot be one: rename the file")
+    return name
+
+
+def read_declarations(binary: Binary, path: Path, only: Iterable[str] | None = None) -> dict[str, OpMeta]:
+    declared = list(dict.fromkeys(statement.name for statement in binary.statements))
+    if not declared:
+        raise DeclarationError(f"{path} declares no op: add a FUSEDOPS_OP statement")
+    picked = declared if only is None else [only] if isinstance(only, str) else list(only)
+    if unknown := [name for name in picked if name not in declared]:
+        raise ValueError(f"`only` names {choices(map(repr, unknown))}, but the library's ops are {choices(declared)}")
+    return parse_library([statement for statement in binary.statements if statement.name in picked])
+
+
+def register_library(path: Path, only: Iterable[str] | None) -> Ops:
+    with _lock:
+        binary = open_binary(path)
+        name = library_name(binary, path)
+        # Everything that can fail comes before the first registration.
+        declarations = read_declarations(binary, path, only)
+        if name == "fusedops":
+            raise ValueError("the library name 'fusedops' belongs to the built-in operators; choose another")
+        for op_name in declarations:
+            public_op.check_free(name, op_name)
+
+        operators = {}
+        for op_name, meta in declarations.items():
+            key = (name, binary.digest, op_name)
+            if key not in _operators:
+                _operators[key] = _register(name, binary, meta)
+            operators[op_name] = _operators[key]
+            public_op.publish(name, operators[op_name])
+        return Ops(name, path, operators)
+
+
+def _register(name: str, binary: Binary, meta: OpMeta) -> Operator:
+    # Each build has a namespace of its own, so graphs recorded before a reload keep the code that they ran.
+    kernel = register_kernel_ops(meta, f"_{name}_{meta.name}_{binary.digest}", None)
+    bind_kernels(kernel, meta, binary, DISPATCH_KEYS)
+    return Operator(name, kernel, f"{__version__}-{binary.digest}")

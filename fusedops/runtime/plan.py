@@ -1,0 +1,87 @@
+"""Encodes a declaration for the C++ wrapper. include/fusedops/detail/plan.h reads it, and explains each field."""
+
+from dataclasses import dataclass, field
+
+from fusedops.meta import Attr, OpMeta, Slot
+from fusedops.meta.shapes import OPERATORS, Dim
+from fusedops.meta.slots import DTYPE_CODES
+from fusedops.runtime.schema import needs_index, optional_lists
+
+_TENSOR, _OPTIONAL_TENSOR, _TENSOR_LIST, _SCALAR, _SCALAR_LIST, _STRING, _STRING_LIST = range(7)
+_CONSTANT, _SYMBOL, _FIRST_OPERATOR = range(3)
+_ANY_DTYPE, _SHARED_DTYPE, _ACCUMULATOR_DTYPE = -1, -2, -3
+_NONE, _LIKE_LAYOUT = -1, -2
+
+
+@dataclass
+class Plan:
+    numbers: list[int] = field(default_factory=list)
+    strings: list[str] = field(default_factory=list)
+
+
+def encode_plan(meta: OpMeta) -> Plan:
+    slots = (*meta.inputs, *meta.outputs)
+    symbols = list(dict.fromkeys(name for slot in slots if slot.shape for name in slot.shape.names))
+    plan = Plan([len(symbols)], [meta.title, *symbols])
+
+    arguments = [(slot.name, _slot_kind(slot), False, _NONE) for slot in meta.inputs]
+    for attr in meta.attrs:
+        symbol = symbols.index(attr.name) if attr.name in symbols else _NONE
+        arguments.append((attr.name, _attr_kind(attr), attr.item_type == "int", symbol))
+    own_kinds = [_SCALAR] * (len(optional_lists(meta)) + 1) + (
+        [_SCALAR_LIST, _TENSOR_LIST] if meta.order else [_STRING]
+    )
+    arguments += [("", kind, False, _NONE) for kind in own_kinds]
+    plan.numbers.append(len(arguments))
+    for name, *numbers in arguments:
+        plan.strings.append(name)
+        plan.numbers += numbers
+
+    given_at = {index: len(meta.inputs) + len(meta.attrs) + nth for nth, index in enumerate(optional_lists(meta))}
+    plan.numbers.append(len(meta.inputs))
+    for index, slot in enumerate(meta.inputs):
+        flags = [slot.name in meta.strided, slot.name in meta.inplace, given_at.get(index, _NONE), _NONE]
+        _add_slot(plan, slot, flags, symbols)
+    plan.numbers.append(len(meta.outputs))
+    for slot in meta.outputs:
+        like = meta.mirrored_input(slot)
+        if like is None:
+            like = _LIKE_LAYOUT if meta.order else _NONE
+        _add_slot(plan, slot, [False, slot not in meta.returned_outputs, _NONE, like], symbols)
+
+    needs_at = needs_index(meta)
+    plan.numbers += [needs_at, _NONE, needs_at + 1] if meta.order else [needs_at, needs_at + 1, _NONE]
+    return plan
+
+
+def _slot_kind(slot: Slot) -> int:
+    return _TENSOR_LIST if slot.is_list else _OPTIONAL_TENSOR if slot.optional else _TENSOR
+
+
+def _attr_kind(attr: Attr) -> int:
+    if attr.item_type == "std::string":
+        return _STRING_LIST if attr.is_list else _STRING
+    return _SCALAR_LIST if attr.is_list else _SCALAR
+
+
+def _add_slot(plan: Plan, slot: Slot, wiring: list[int], symbols: list[str]) -> None:
+    shape = slot.shape
+    plan.strings += [slot.name, shape.text if shape else ""]
+    by_name = _ACCUMULATOR_DTYPE if slot.dtype == "acc" else DTYPE_CODES.get(slot.dtype or "", _ANY_DTYPE)
+    programs = [word for dim in (shape.dims if shape else ()) for word in _program(dim, symbols)]
+    plan.numbers += [slot.optional, slot.is_list, slot.host, *wiring, _SHARED_DTYPE if slot.shares_dtype else by_name]
+    plan.numbers.append(len(shape.dims) if shape else _NONE)
+    plan.numbers.append(shape.ellipsis_at if shape and shape.ellipsis_at is not None else _NONE)
+    plan.numbers += [len(programs), *programs]
+
+
+def _program(dim: Dim, symbols: list[str]) -> list[int]:
+    words = [len(dim)]
+    for step in dim:
+        if isinstance(step, int):
+            words += [_CONSTANT, step]
+        elif step in OPERATORS:
+            words += [_FIRST_OPERATOR + list(OPERATORS).index(step), 0]
+        else:
+            words += [_SYMBOL, symbols.index(step)]
+    return words

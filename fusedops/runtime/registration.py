@@ -1,0 +1,77 @@
+"""Registers an operator's kernel ops with everything but their kernels, and then binds those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fusedops.meta import OpMeta
+from fusedops.runtime.autocast import AUTOCAST_KEYS, autocast_kernel
+from fusedops.runtime.autograd import autograd_kernel
+from fusedops.runtime.binary import Binary
+from fusedops.runtime.inplace import version_bumping_kernel
+from fusedops.runtime.kernel_op import KernelOp
+from fusedops.runtime.plan import encode_plan
+from fusedops.runtime.values import tensors_of
+from fusedops.runtime.vmap import vmap_rule
+
+DISPATCH_KEYS = {"cpu": "CPU", "cuda": "CUDA"}
+
+# Called with a device type that has no kernel bound. Returns whether it has bound some.
+KernelProvider = Callable[[str], bool]
+
+# A Library unregisters its ops when collected, and recorded graphs may call them at any time.
+_libraries: list[torch.library.Library] = []
+
+
+def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider | None) -> KernelOp:
+    library = torch.library.Library(namespace, "FRAGMENT")
+    _libraries.append(library)
+    forward = KernelOp(meta, library)
+    for kernel in forward.chain():
+        library.impl(kernel.op, autograd_kernel(kernel), "Autograd", with_keyset=True)
+        library.impl(kernel.with_kernels, _no_kernel(kernel, provider), "CompositeExplicitAutograd")
+        torch.library.register_fake(kernel.op, kernel.fake, lib=library)
+        torch.library.register_vmap(kernel.op, vmap_rule(kernel), lib=library)
+        for device_type, key in AUTOCAST_KEYS.items():
+            for op in filter(None, (kernel.op, kernel.mutating)):
+                library.impl(op, autocast_kernel(kernel.meta, op, device_type), key)
+        if kernel.mutating:
+            library.impl(kernel.op, kernel.run_on_copies, "CompositeExplicitAutograd")
+            library.impl(kernel.mutating, torch.library.fallthrough_kernel, "Autograd")
+            library.impl(kernel.mutating, version_bumping_kernel(kernel), "ADInplaceOrView", with_keyset=True)
+            torch.library.register_fake(kernel.mutating, kernel.fake_mutating, lib=library)
+    return forward
+
+
+def bind_kernels(forward: KernelOp, meta: OpMeta, binary: Binary, keys: dict[str, str]) -> list[int]:
+    """Bind the kernels that `meta` lists, each device's at `keys[device]`. Returns handles for `binary.unbind`."""
+    return [
+        binary.bind(kernel.index, op.with_kernels.name(), keys[kernel.device], encode_plan(declared))
+        for op, declared in zip(forward.chain(), meta.chain(), strict=True)
+        for kernel in declared.kernels
+        if kernel.device in keys
+    ]
+
+
+def _no_kernel(kernel: KernelOp, provider: KernelProvider | None) -> Callable[..., Any]:
+    """Reached when the dispatcher has no kernel for the inputs' device or layout."""
+    meta = kernel.meta
+
+    def run(*args: Any) -> Any:
+        pairs = [
+            (slot, t) for slot, value in zip(meta.inputs, kernel.inputs(args), strict=True) for t in tensors_of(value)
+        ]
+        for slot, tensor in pairs:
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+                kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+                raise NotImplementedError(f"{meta.title}: `{slot.name}` must be a dense tensor, got a {kind} one")
+        if not pairs:
+            raise ValueError(f"{meta.title}: `{meta.inputs[0].name}` holds no tensor, and an op needs at least one")
+        device_type = next((tensor.device.type for _, tensor in pairs if not tensor.is_cpu), "cpu")
+        if provider and provider(device_type):
+            return kernel.with_kernels(*args)
+        available = " and ".join(each.device for each in meta.kernels) or "no device"
+        raise NotImplementedError(f"{meta.title} has no kernel for {device_type}; it was built for {available}")
+
+    return run

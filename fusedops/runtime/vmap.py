@@ -1,0 +1,95 @@
+"""vmap for kernel ops: one call where the declaration says that is the same thing, and otherwise a loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.runtime.infer import prefix_layouts
+from fusedops.runtime.kernel_op import KernelOp
+from fusedops.runtime.torch_private import is_transform_wrapper
+from fusedops.runtime.values import as_result, map_tensors, tensors_of
+
+
+def vmap_rule(kernel: KernelOp) -> Callable[..., tuple[Any, Any]]:
+    def rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+        run = _in_one_call if _is_batchable(kernel, in_dims, args) else _in_a_loop
+        outputs = run(kernel, info.batch_size, in_dims, args)
+        return as_result(outputs), as_result([map_tensors(lambda _: 0, value) for value in outputs])
+
+    return rule
+
+
+def _with_dims(function: Callable[[Tensor, int | None], Tensor], value: Any, dims: Any) -> Any:
+    """Apply `function` to each tensor of an argument, and its mapped dimension."""
+    if isinstance(value, Tensor):
+        return function(value, dims)
+    if isinstance(value, list) and value and isinstance(value[0], Tensor):
+        return [function(item, dim) for item, dim in zip(value, dims or [None] * len(value), strict=True)]
+    return value
+
+
+def _is_batchable(kernel: KernelOp, in_dims: Sequence[Any], args: Sequence[Any]) -> bool:
+    meta = kernel.meta
+    if not meta.batched:
+        return False
+    batch_reaches_kernel = False
+    for slot, value, dims in zip(meta.inputs, kernel.inputs(args), in_dims, strict=False):
+        mapped = any(dim is not None for dim in dims) if isinstance(dims, list) else dims is not None
+        if (mapped and not slot.has_leading_ellipsis) or (value is not None and slot.name in meta.unbatched_by):
+            return False
+        batch_reaches_kernel |= mapped
+    # A rule is written for one sample, and an outer level would differentiate it on the whole batch.
+    if meta.order and any(tensor.requires_grad or is_transform_wrapper(tensor) for tensor in args[-1]):
+        return False
+    needs = args[kernel.needs_at]
+    needed = [slot for bit, slot in enumerate(meta.outputs) if needs >> bit & 1 or slot not in meta.returned_outputs]
+    return batch_reaches_kernel and all(slot.has_leading_ellipsis for slot in needed)
+
+
+def _in_one_call(kernel: KernelOp, batch_size: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    batched = list(args)
+    for index, slot in enumerate(kernel.meta.inputs):
+        if slot.shape and (at := slot.shape.ellipsis_at) is not None:
+
+            def add_batch(tensor: Tensor, dim: int | None, at: int = at) -> Tensor:
+                if dim is not None:
+                    return tensor.movedim(dim, 0)
+                return tensor.unsqueeze(at).expand(*tensor.shape[:at], batch_size, *tensor.shape[at:])
+
+            batched[index] = _with_dims(add_batch, args[index], in_dims[index])
+    if kernel.meta.order:
+        batched[-2:] = prefix_layouts(args[-2], batch_size), []
+    return _only_needed(kernel, args, kernel.op(*batched))
+
+
+def _in_a_loop(kernel: KernelOp, batch_size: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    def sample(pick: Callable[[Tensor, int], Tensor]) -> list[Any]:
+        return [
+            _with_dims(lambda tensor, dim: tensor if dim is None else pick(tensor, dim), value, dims)
+            for value, dims in zip(args, in_dims, strict=True)
+        ]
+
+    if batch_size == 0:
+        outputs = kernel.outputs(kernel.fake(*sample(lambda x, dim: x.new_empty(x.shape[:dim] + x.shape[dim + 1 :]))))
+        return [map_tensors(lambda tensor: tensor.new_empty(0, *tensor.shape), value) for value in outputs]
+
+    samples = [
+        _only_needed(kernel, args, kernel.op(*sample(lambda tensor, dim, index=index: tensor.select(dim, index))))  # type: ignore[misc]
+        for index in range(batch_size)
+    ]
+    stacked: list[Any] = []
+    for slot, values in zip(kernel.meta.outputs, zip(*samples, strict=True), strict=True):
+        items = [torch.stack(items) for items in zip(*map(tensors_of, values), strict=True)]
+        stacked.append(items if slot.is_list else items[0] if items else None)
+    return stacked
+
+
+def _only_needed(kernel: KernelOp, args: Sequence[Any], result: Any) -> list[Any]:
+    """An outer level's autograd may have asked for Saved outputs that this level did not."""
+    meta, needs = kernel.meta, args[kernel.needs_at]
+    return [
+        value if needs >> bit & 1 or slot not in meta.returned_outputs else [] if slot.is_list else None
+        for bit, (slot, value) in enumerate(zip(meta.outputs, kernel.outputs(result), strict=True))
+    ]
