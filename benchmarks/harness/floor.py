@@ -5,10 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-try:
-    import fusedops
-except ImportError:
-    fusedops = None
+import fusedops
 from benchmarks.harness.timing import race
 
 # Large enough to hide packing and launch costs, small enough to take tens of milliseconds.

@@ -1,0 +1,67 @@
+"""A test that takes `backend` or `device` runs on every back end that this machine has; `--backend` picks some.
+
+The built-ins' libraries come from the ordinary build cache, which all runs and all xdist workers share under a lock.
+"""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from fusedops.ops import _sources
+from fusedops.ops._builtin import select_backend
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def available_backends():
+    return _sources.runnable_cpu_backends()
+
+
+def chosen_backends(config):
+    available = {backend.name: backend for backend in available_backends()}
+    names = config.getoption("backend") or available
+    if unknown := [name for name in names if name not in available]:
+        raise pytest.UsageError(f"--backend {unknown[0]}: this machine has {', '.join(available)}")
+    return [available[name] for name in names]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", metavar="NAME", help="run on this back end; may be repeated")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "cpu_kernels: run on the CPU's instruction sets, and not on CUDA or its emulator"
+    )
+    chosen_backends(config)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        backends = chosen_backends(metafunc.config)
+        if metafunc.definition.get_closest_marker("cpu_kernels"):
+            backends = [backend for backend in backends if backend.device == "cpu"]
+        # The scope groups a module's tests by back end, so that libraries are seldom swapped.
+        metafunc.parametrize("backend", backends, ids=lambda backend: backend.name, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where this back end's tensors live."""
+    return torch.device(backend.tensor_device)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(request):
+    """Selects the test's back end, or else the CPU's usual one, and seeds torch."""
+    uses_backend = "backend" in request.fixturenames
+    select_backend(request.getfixturevalue("backend") if uses_backend else _sources.default_backend("cpu"))
+    torch.manual_seed(0)

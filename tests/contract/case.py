@@ -1,0 +1,73 @@
+"""How an operator joins the contract suite: with a module in cases/ that defines `CASES`, a list of `Case`."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from tests.contract import cases
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """`change` maps valid arguments to the ones to replace. The error's text must match `message`."""
+
+    change: Callable[[dict], dict]
+    message: str
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    # Takes keywords and returns one tensor.
+    function: Callable
+    # The same in unfused torch, as a user would write it, in the dtype of its inputs.
+    reference: Callable
+    # make(batch=2, length=3, width=8, **options) gives the keywords: float64 CPU tensors from torch's generator, scaled
+    # to keep activations near 1, and no dropout. Any size may be 0 or 1. Integer tensors stay on the CPU.
+    make: Callable[..., dict]
+    # A few sets of make's options that take different paths.
+    variants: Mapping[str, dict]
+    # A Hypothesis strategy of make's arguments, across every tile and vector boundary.
+    sizes: object
+    # The keyword of the main activation, and those of the matrices.
+    data: str
+    weights: Sequence[str]
+    mistakes: Sequence[Mistake]
+    # The folder in tests/golden, and what turns a file's inputs and attributes into keywords.
+    golden: str | None = None
+    from_golden: Callable[[dict], dict] = field(default=lambda arguments: arguments)
+    # Keywords that turn dropout on.
+    dropout: Mapping | None = None
+    # Where the derivative jumps, a 16-bit rounding can land on either side, so those gradients are not compared.
+    has_kink: Callable[[dict], bool] = field(default=lambda arguments: False)
+
+    def arguments(self, device="cpu", dtype=torch.float64, **options):
+        """Seeded keywords for the function, each floating-point tensor a leaf that requires grad."""
+        torch.manual_seed(0)
+        return convert(self.make(**options), device, dtype)
+
+
+def floats(arguments):
+    """The floating-point tensors among the arguments."""
+    return {name: value for name, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()}
+
+
+def convert(arguments, device=None, dtype=None):
+    """A copy with fresh leaves."""
+    masks = {
+        name: value.to(device)
+        for name, value in arguments.items()
+        if torch.is_tensor(value) and value.dtype == torch.bool
+    }
+    leaves = {
+        name: value.detach().to(device, dtype, copy=True).requires_grad_() for name, value in floats(arguments).items()
+    }
+    return arguments | masks | leaves
+
+
+def all_cases():
+    modules = [module.name for module in pkgutil.iter_modules(cases.__path__, f"{cases.__name__}.")]
+    return [case for module in modules for case in importlib.import_module(module).CASES]

@@ -1,0 +1,92 @@
+"""Running a case, and comparing what comes out."""
+
+import contextlib
+
+import torch
+
+from tests.contract.case import convert, floats
+
+DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Several vectors wide and several tiles tall, with a ragged edge each way.
+MEDIUM = {"batch": 3, "length": 19, "width": 40}
+# Enough work to be split among threads.
+LARGE = {"batch": 5, "length": 67, "width": 96}
+
+
+def upstream(out):
+    """A fixed upstream gradient that every dtype holds exactly."""
+    values = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+    return (values.mul(16).round() / 16).to(out.device, out.dtype)
+
+
+def gradients(out, arguments, grad_out=None, **options):
+    """By name, for each tensor that requires grad. Zeros where the result does not depend on it."""
+    leaves = {name: value for name, value in floats(arguments).items() if value.requires_grad}
+    if not out.requires_grad:  # a reference may skip all its work for an empty input
+        assert out.numel() == 0
+        return {name: torch.zeros_like(value) for name, value in leaves.items()}
+    grad_out = upstream(out) if grad_out is None else grad_out
+    grads = torch.autograd.grad(out, list(leaves.values()), grad_out, materialize_grads=True, **options)
+    return dict(zip(leaves, grads, strict=True))
+
+
+def results(function, arguments):
+    """The output, under "out", and every gradient."""
+    out = function(**arguments)
+    return {"out": out.detach(), **gradients(out, arguments)}
+
+
+def of_tensors(function, arguments, names=None):
+    """The function with some of its floating-point tensors positional and all else fixed, and those tensors."""
+    names = list(floats(arguments) if names is None else names)
+
+    def positional(*tensors):
+        return function(**(arguments | dict(zip(names, tensors, strict=True))))
+
+    return positional, tuple(arguments[name] for name in names)
+
+
+def assert_same(got, expected):
+    """Equal but for the order of float64 sums."""
+    torch.testing.assert_close(got, expected, atol=1e-10, rtol=1e-10, check_device=False)
+
+
+def assert_identical(got, expected):
+    torch.testing.assert_close(got, expected, atol=0, rtol=0)
+
+
+def _largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
+
+
+def assert_as_accurate_as_torch(case, arguments, *, factor=2, ulps=4, autocast=False, only=None):
+    """Against float64, our error is at most `factor` times the unfused code's, plus `ulps` units in the last place."""
+    in_context = torch.autocast(arguments[case.data].device.type, torch.bfloat16, enabled=autocast)
+    got = results(in_context(case.function), arguments)
+    unfused = results(in_context(case.reference), arguments)
+    exact = results(case.reference, convert(arguments, dtype=torch.float64))
+    dtype = torch.bfloat16 if autocast else got["out"].dtype
+    if dtype == torch.float64:
+        assert_same(got, exact)
+        return
+    if dtype.itemsize == 2 and case.has_kink(arguments):
+        only = ["out"]
+    for name in only or exact:
+        assert (got[name].shape, got[name].dtype) == (unfused[name].shape, unfused[name].dtype), name
+        usable = unfused[name].isfinite()
+        error = _largest((got[name] - exact[name])[usable])
+        torch_error = _largest((unfused[name] - exact[name])[usable])
+        # A gradient that is zero in theory is what rounding leaves of terms the size of the upstream gradient.
+        last_place = torch.finfo(dtype).eps / 2 * max(_largest(exact[name]), 1.0)
+        bound = factor * torch_error + ulps * last_place
+        assert error <= bound, f"{name}: error {error:.3g}, torch's {torch_error:.3g}, allowed {bound:.3g}"
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,22 @@
+"""A test that takes `case` runs for every operator; with `variant` or `golden_path`, for each of those too.
+
+One that takes `device` runs on every back end. The others run on the CPU's best.
+"""
+
+from tests.contract.case import all_cases
+from tests.golden_files import golden_paths
+
+
+def pytest_generate_tests(metafunc):
+    cases = all_cases()
+    if "variant" in metafunc.fixturenames:
+        pairs = {f"{case.name}-{name}": (case, options) for case in cases for name, options in case.variants.items()}
+        metafunc.parametrize(("case", "variant"), pairs.values(), ids=pairs.keys())
+    elif "golden_path" in metafunc.fixturenames:
+        cases = [case for case in cases if case.golden]
+        pairs = {f"{case.name}-{path.stem}": (case, path) for case in cases for path in golden_paths(case.golden)}
+        metafunc.parametrize(("case", "golden_path"), pairs.values(), ids=pairs.keys())
+    elif "dropout_case" in metafunc.fixturenames:
+        metafunc.parametrize("dropout_case", [case for case in cases if case.dropout], ids=lambda case: case.name)
+    elif "case" in metafunc.fixturenames:
+        metafunc.parametrize("case", cases, ids=lambda case: case.name)

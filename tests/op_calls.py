@@ -1,0 +1,32 @@
+"""Shows which of our operators really ran."""
+
+from dataclasses import dataclass
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+@dataclass
+class Call:
+    op: object
+    args: tuple
+    kwargs: dict
+    result: object
+
+
+class RecordCalls(TorchDispatchMode):
+    """Records each call that reaches a fusedops kernel, those of grad ops included."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if "fusedops" in op.namespace:
+            self.calls.append(Call(op, args, kwargs or {}, result))
+        return result
+
+    def count(self, name):
+        """The number of forward calls of the operators whose names start with `name`."""
+        names = [call.op._opname for call in self.calls]
+        return sum(found.startswith(name) and "grad" not in found for found in names)
