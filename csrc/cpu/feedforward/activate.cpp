@@ -1,0 +1,122 @@
+// hidden = dropout(activation(product + bias)), and its derivative, each in one pass.
+#include "cpu/feedforward/activate.h"
+
+#include "cpu/common/vec_math.h"
+#include "cpu/feedforward/dropout_mask.h"
+#include "cpu/feedforward/row_blocks.h"
+
+namespace fusedops::feedforward {
+
+using namespace cpu;
+
+namespace {
+
+template <typename V>
+struct ValueAndSlope {
+  V value;
+  V slope;
+};
+
+// Where only the value is used, the compiler drops the slope's arithmetic.
+template <Activation Kind, typename V>
+FUSEDOPS_INLINE ValueAndSlope<V> evaluate(V v) {
+  using T = Element<V>;
+  if constexpr (Kind == Activation::kRelu) {
+    return {max(V{}, v), v <= T(0) ? V{} : broadcast(T(1))};
+  } else if constexpr (Kind == Activation::kGelu) {
+    const Normal<V> normal = standard_normal(v);
+    return {v * normal.cdf, fma(v, normal.pdf, normal.cdf)};
+  } else {
+    // v * sigmoid(u), where u is v times a quadratic, or v itself for silu.
+    V u = v;
+    V u_slope = broadcast(T(1));
+    if constexpr (Kind == Activation::kGeluTanh) {
+      u = v * fma(v * v, broadcast(T(kGeluTanhCubic)), broadcast(T(kGeluTanhLinear)));
+      u_slope = fma(v * v, broadcast(T(3 * kGeluTanhCubic)), broadcast(T(kGeluTanhLinear)));
+    }
+    const V gate = sigmoid(u);
+    const V value = v * gate;
+    return {value, fma(value * (T(1) - gate), u_slope, gate)};
+  }
+}
+
+template <Activation Kind, bool Backward, typename T>
+void activate_rows(const ActivateBlock<T>& block) {
+  const int64_t cols = block.product.cols;
+  const T* bias = block.bias ? block.bias + block.col : nullptr;
+  const DropoutMask<T> mask(block.dropout, cols);
+  for (int64_t row = 0; row < block.product.rows; ++row) {
+    const T* product = block.product.template at<T>(row);
+    T* hidden = row_or_null<T>(block.hidden, row);
+    T* grad = row_or_null<T>(block.grad, row);
+    const auto factors = mask.draw(block.row + row, block.col, cols);
+    for_each_vector<T>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
+      const Vec<T> biased = load(product + col, count) + (bias ? load(bias + col, count) : Vec<T>{});
+      const auto [value, slope] = evaluate<Kind>(biased);
+      const Vec<T> factor = factors[col];
+      if (!Backward || hidden) {
+        store(hidden + col, value * factor, count);
+      }
+      if constexpr (Backward) {
+        // relu selects where the others multiply, so that a NaN gradient stops at a unit that is off.
+        const Vec<T> upstream = load(grad + col, count) * factor;
+        store(grad + col, Kind == Activation::kRelu ? (slope == T(0) ? Vec<T>{} : upstream) : upstream * slope, count);
+      }
+    });
+  }
+}
+
+template <Activation Kind, typename T>
+void activate_as(const ActivateBlock<T>& block) {
+  block.grad ? activate_rows<Kind, true>(block) : activate_rows<Kind, false>(block);
+}
+
+template <typename T>
+void activate_matrix(const ActivateGradArgs& args) {
+  const ActivateArgs& forward = args.forward;
+  const RowBlocks blocks(forward.product);
+  const WideRow<T> bias(forward.bias);
+  const ColumnSums<T> grad_bias(args.grad_bias, blocks.workers);
+  parallel_workers(blocks.workers, [&](int worker) {
+    const Staged<T> product(forward.product, blocks);
+    const Staged<T> hidden(forward.hidden, blocks);
+    const Staged<T> grad(args.grad, blocks);
+    blocks.for_each(worker, [&](Range rows) {
+      activate_block<T>({forward.activation, forward.dropout, bias.data(), rows.begin, 0, product.read(rows),
+                         hidden.open(rows), grad.read(rows)});
+      grad_bias.add(worker, grad.open(rows));
+      hidden.write(rows);
+      grad.write(rows);
+    });
+  });
+  grad_bias.finish();
+}
+
+}  // namespace
+
+template <typename T>
+void activate_block(const ActivateBlock<T>& block) {
+  switch (block.activation) {
+    case Activation::kGelu:
+      return activate_as<Activation::kGelu>(block);
+    case Activation::kGeluTanh:
+      return activate_as<Activation::kGeluTanh>(block);
+    case Activation::kSilu:
+      return activate_as<Activation::kSilu>(block);
+    default:
+      return activate_as<Activation::kRelu>(block);
+  }
+}
+
+template void activate_block(const ActivateBlock<float>&);
+template void activate_block(const ActivateBlock<double>&);
+
+size_t workspace_bytes(const ActivateGradArgs&) { return 0; }
+
+void activate_grad(const ActivateGradArgs& args, void*, void*) {
+  dispatch_acc(args.forward.product.dtype, [&](auto zero) { activate_matrix<decltype(zero)>(args); });
+}
+
+void activate(const ActivateArgs& args, void*) { activate_grad({args, {}, {}}, nullptr, nullptr); }
+
+}  // namespace fusedops::feedforward

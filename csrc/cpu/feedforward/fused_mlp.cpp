@@ -1,0 +1,132 @@
+// Rows go through in chunks, so that the hidden activations and their gradient pass from one product to the next in
+// reused memory, and never exist whole.
+#include "cpu/feedforward/fused_mlp.h"
+
+#include "cpu/common/gemm.h"
+#include "cpu/feedforward/activate.h"
+#include "cpu/feedforward/row_blocks.h"
+
+namespace fusedops::feedforward {
+
+using namespace cpu;
+
+namespace {
+
+// A chunk's hidden activations should stay in the L3 cache, but each chunk packs the weights again, which costs as
+// much as some 12 rows do.
+constexpr int64_t kChunkBytes = 4 << 20;
+constexpr int64_t kMinChunkRows = 512;
+
+int64_t chunk_rows(const Mlp& mlp) {
+  const int64_t limit = std::max(kMinChunkRows, kChunkBytes / (mlp.w1.cols * size_of(mlp.w1.dtype)));
+  return ceil_div(mlp.a.rows, ceil_div(mlp.a.rows, limit));
+}
+
+// A temporary matrix. The odd cache line keeps rows of a power-of-two length out of each other's cache sets.
+class Temporary {
+ public:
+  Temporary(int64_t rows, int64_t cols, DType dtype)
+      : row_bytes_(round_up(cols * size_of(dtype), 128) + 64),
+        memory_(rows * row_bytes_),
+        matrix_{rows ? memory_.data() : nullptr, dtype, rows, cols, row_bytes_ / size_of(dtype)} {}
+
+  Matrix first_rows(int64_t count) const { return matrix_.row_range(0, count); }
+
+ private:
+  int64_t row_bytes_;
+  Scratch<char> memory_;
+  Matrix matrix_;
+};
+
+Matrix block_under(const Strip& strip, const Matrix& matrix) {
+  return matrix.block(strip.row, strip.col, strip.sums.rows, strip.sums.cols);
+}
+
+template <typename T>
+void forward(const Mlp& whole, const Matrix& y) {
+  const int64_t step = chunk_rows(whole);
+  const WideRow<T> bias(whole.bias);
+  const Temporary hiddens(step, whole.w1.cols, whole.w1.dtype);
+  for (int64_t first = 0; first < y.rows; first += step) {
+    const int64_t rows = std::min(step, y.rows - first);
+    const Mlp mlp = whole.row_range(first, rows);
+    const Matrix hidden = hiddens.first_rows(rows);
+    const auto epilogue = [&](const Strip& strip) {
+      if (mlp.product) {
+        copy_matrix(strip.sums, block_under(strip, mlp.product));
+      }
+      activate_block<T>({mlp.activation, mlp.dropout, bias.data(), strip.row, strip.col, strip.sums, strip.sums});
+    };
+    gemm(mlp.a, mlp.w1, hidden, {false, {}, epilogue});
+    gemm(hidden, mlp.w2, y.row_range(first, rows));
+  }
+}
+
+// Turns a strip of the hidden activations' gradient into the product's, and recomputes `hidden` (optional) beside it.
+template <typename T>
+void activate_strip_grad(const Mlp& mlp, const T* bias, const Strip& strip, const Matrix& hidden) {
+  ActivateBlock<T> block = {mlp.activation,
+                            mlp.dropout,
+                            bias,
+                            strip.row,
+                            strip.col,
+                            block_under(strip, mlp.product),
+                            block_under(strip, hidden),
+                            strip.sums};
+  if (mlp.product.dtype == kDTypeOf<T>) {
+    return activate_block(block);
+  }
+  const Scratch<T> memory(strip.sums.rows * strip.sums.cols);
+  const Matrix wide = Matrix::of(memory.data(), strip.sums.rows, strip.sums.cols, strip.sums.cols);
+  copy_matrix(block.product, wide);
+  block.product = block.hidden = wide;
+  activate_block(block);
+  if (hidden) {
+    copy_matrix(wide, block_under(strip, hidden));
+  }
+}
+
+template <typename T>
+void backward(const Mlp& whole, const MlpGrads& grads) {
+  // A weight's gradient in a half type would be rounded once for each chunk.
+  const bool summable = whole.w1.dtype == kDTypeOf<T> || !(grads.grad_w1 || grads.grad_w2);
+  const int64_t step = summable ? chunk_rows(whole) : whole.a.rows;
+  const WideRow<T> bias(whole.bias);
+  const ColumnSums<T> grad_bias(grads.grad_bias, thread_count());
+  const Temporary hiddens(grads.grad_w2 ? step : 0, whole.w1.cols, whole.w1.dtype);
+  const Temporary grad_products(step, whole.w1.cols, whole.w1.dtype);
+  for (int64_t first = 0; first < whole.a.rows; first += step) {
+    const int64_t rows = std::min(step, whole.a.rows - first);
+    const Mlp mlp = whole.row_range(first, rows);
+    const Matrix grad_y = grads.grad_y.row_range(first, rows);
+    const Matrix hidden = hiddens.first_rows(rows);
+    const Matrix grad_product = grad_products.first_rows(rows);
+    const auto epilogue = [&](const Strip& strip) {
+      activate_strip_grad(mlp, bias.data(), strip, hidden);
+      grad_bias.add(strip.worker, strip.sums, strip.col);
+    };
+    gemm(grad_y, mlp.w2.transposed(), grad_product, {false, {}, epilogue});
+    if (grads.grad_w2) {
+      gemm(hidden.transposed(), grad_y, grads.grad_w2, {first > 0});
+    }
+    if (grads.grad_w1) {
+      gemm(mlp.a.transposed(), grad_product, grads.grad_w1, {first > 0});
+    }
+    if (grads.grad_a) {
+      gemm(grad_product, mlp.w1.transposed(), grads.grad_a.row_range(first, rows), {grads.accumulate_a});
+    }
+  }
+  grad_bias.finish();
+}
+
+}  // namespace
+
+void fused_mlp(const Mlp& mlp, const Matrix& y) {
+  dispatch_acc(y.dtype, [&](auto zero) { forward<decltype(zero)>(mlp, y); });
+}
+
+void fused_mlp_grad(const Mlp& mlp, const MlpGrads& grads) {
+  dispatch_acc(mlp.w1.dtype, [&](auto zero) { backward<decltype(zero)>(mlp, grads); });
+}
+
+}  // namespace fusedops::feedforward

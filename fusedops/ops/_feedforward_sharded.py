@@ -1,0 +1,97 @@
+"""The feed-forward with its hidden width sharded over a process group: fused halves around one all-reduce each way."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_SEED_BYTES = 8
+
+
+class _Sum(torch.autograd.Function):
+    """Sums over the group. Every rank then holds the whole gradient already."""
+
+    @staticmethod
+    def forward(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.group = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Share.apply(grad, ctx.group), None
+
+
+class _Share(_Sum):
+    """Hands a replicated tensor to sharded work, whose gradients must then be summed."""
+
+    @staticmethod
+    def forward(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Sum.apply(grad, ctx.group), None
+
+
+def _sum_and_agree(partial: Tensor, seed: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
+    """The sum of `partial`, and the first rank's `seed`. The seed rides along as bytes, which every dtype holds exactly."""
+    shifts = torch.arange(0, 8 * _SEED_BYTES, 8, device=seed.device)
+    digits = ((seed >> shifts) & 0xFF) * int(dist.get_rank(group) == 0)
+    total = _Sum.apply(torch.cat((partial.flatten(), digits.to(partial.dtype))), group)
+    return total[:-_SEED_BYTES].view(partial.shape), (total[-_SEED_BYTES:].long() << shifts).sum()
+
+
+def feedforward(
+    ops: Any,
+    group: "dist.ProcessGroup",
+    x: Tensor,
+    linear1_weight: Tensor,
+    linear2_weight: Tensor,
+    linear1_bias: Tensor | None,
+    linear2_bias: Tensor | None,
+    ln1_scale: Tensor | None,
+    ln1_bias: Tensor | None,
+    ln2_scale: Tensor | None,
+    ln2_bias: Tensor | None,
+    seed: Tensor | None,
+    activation: str,
+    dropout1_rate: float,
+    dropout1_scale: float,
+    dropout2_rate: float,
+    dropout2_scale: float,
+    ln1: bool,
+    ln2: bool,
+    ln1_epsilon: float,
+    ln2_epsilon: float,
+    add_residual: bool,
+) -> Tensor:
+    """`ops.feedforward` over the group, where `ops` is the library or its formulas."""
+    if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"fused_feedforward: `process_group` must be a ProcessGroup that has this rank, got {group!r}")
+    a = ops.dropout_add_norm(x, None, None, ln1_scale, ln1_bias, ln=True, ln_epsilon=ln1_epsilon) if ln1 else x
+    own_seed = None if seed is None else seed + dist.get_rank(group)
+    partial = ops.feedforward(
+        _Share.apply(a, group),
+        linear1_weight,
+        linear2_weight,
+        linear1_bias,
+        seed=own_seed,
+        activation=activation,
+        dropout1_rate=dropout1_rate,
+        dropout1_scale=dropout1_scale,
+        add_residual=False,
+    )
+    if seed is not None and dropout2_rate > 0:
+        y, common_seed = _sum_and_agree(partial, seed[1], group)
+    else:
+        y, common_seed = _Sum.apply(partial, group), None
+    residual = x if add_residual else None
+    return ops.dropout_add_norm(
+        y, linear2_bias, residual, ln2_scale, ln2_bias, common_seed, dropout2_rate, dropout2_scale, ln2, ln2_epsilon
+    )

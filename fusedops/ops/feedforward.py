@@ -1,0 +1,130 @@
+"""A transformer's feed-forward block as one operator."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.ops import _feedforward_formula as formulas
+from fusedops.ops import _feedforward_sharded as sharded
+from fusedops.ops._builtin import builtin, formula_rule, uses_formula
+from fusedops.ops._dropout import draw_seeds
+
+_UPSCALE, _DOWNSCALE = "upscale_in_train", "downscale_in_infer"
+
+
+def _infer(x: Tensor, linear1_weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`sum` is kept only for a layer norm that follows it."""
+    *_, ln2, _, _, _ = rest
+    product = linear1_weight.new_empty(*x.shape[:-1], linear1_weight.shape[1])
+    return x.new_empty(x.shape), product, x.new_empty(x.shape) if ln2 else None
+
+
+_ops = builtin("feedforward")
+_ops.feedforward.set_infer(_infer)
+_ops.feedforward.set_grad(formula_rule(_ops.feedforward, formulas.feedforward))
+_ops.dropout_add_norm.set_grad(formula_rule(_ops.dropout_add_norm, formulas.dropout_add_norm))
+
+
+def _rate_and_scale(name: str, rate: float, training: bool, mode: str) -> tuple[float, float]:
+    """How often an element is dropped at random, and what the others are multiplied by."""
+    if not isinstance(rate, float) and (isinstance(rate, bool) or not isinstance(rate, numbers.Real)):
+        raise TypeError(f"fused_feedforward: `{name}` must be a number, got {type(rate).__name__}")
+    if not 0 <= rate <= 1:
+        raise ValueError(f"fused_feedforward: `{name}` must be between 0 and 1, got {rate}")
+    rate = float(rate)
+    if not training:
+        return 0.0, 1.0 if mode == _UPSCALE else 1 - rate
+    if rate == 1:
+        return 0.0, 0.0
+    return rate, 1 / (1 - rate) if mode == _UPSCALE else 1.0
+
+
+def _autocast_dtypes(x: Tensor, ln1: bool, ln2: bool, add_residual: bool) -> tuple[torch.dtype, torch.dtype]:
+    """The dtype that the op takes x in, and the one that unfused code would return."""
+    lower = torch.get_autocast_dtype(x.device.type)
+    stream = torch.promote_types(x.dtype, lower)
+    if ln2 and not x.is_cpu:
+        result = torch.float32  # only the CPU's autocast lets a layer norm run in a half type
+    else:
+        result = stream if add_residual else lower
+    return stream if ln1 or add_residual else lower, result
+
+
+def fused_feedforward(
+    x: Tensor,
+    linear1_weight: Tensor,
+    linear2_weight: Tensor,
+    linear1_bias: Tensor | None = None,
+    linear2_bias: Tensor | None = None,
+    ln1_scale: Tensor | None = None,
+    ln1_bias: Tensor | None = None,
+    ln2_scale: Tensor | None = None,
+    ln2_bias: Tensor | None = None,
+    dropout1_rate: float = 0.5,
+    dropout2_rate: float = 0.5,
+    activation: str = "relu",
+    ln1_epsilon: float = 1e-5,
+    ln2_epsilon: float = 1e-5,
+    pre_layer_norm: bool = False,
+    training: bool = True,
+    mode: str = "upscale_in_train",
+    *,
+    layer_norm: bool = True,
+    add_residual: bool = True,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
+) -> Tensor:
+    """Two linear maps with an activation, two dropouts, a residual connection and one layer norm::
+
+        a   = LN1(x) if pre_layer_norm else x
+        y   = dropout2(dropout1(activation(a @ linear1_weight + linear1_bias)) @ linear2_weight + linear2_bias)
+        z   = x + y if add_residual else y
+        out = z if pre_layer_norm else LN2(z)
+
+    Args:
+        x: [..., D]. The result has the same shape.
+        linear1_weight, linear2_weight: [D, F] and [F, D]. Pass an `nn.Linear`'s as `weight.t()`, which is not copied.
+        linear1_bias, linear2_bias: [F] and [D].
+        ln1_scale, ln1_bias, ln2_scale, ln2_bias: [D]. Those of the norm that does not run are ignored. They may be
+            float32 beside a half-precision x.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        mode: "upscale_in_train" divides by 1 - rate in training; "downscale_in_infer" multiplies by it otherwise.
+        layer_norm: False runs neither norm.
+        process_group: the ranks among which F is sharded. Every rank passes the same x, and gets the same result.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"fused_feedforward: `x` must be a tensor, got {type(x).__name__}")
+    if mode not in (_UPSCALE, _DOWNSCALE):
+        raise ValueError(f"fused_feedforward: `mode` must be {_UPSCALE!r} or {_DOWNSCALE!r}, got {mode!r}")
+    if not isinstance(activation, str) or activation not in formulas.ACTIVATIONS:
+        raise ValueError(
+            f"fused_feedforward: `activation` must be one of {list(formulas.ACTIVATIONS)}, got {activation!r}"
+        )
+    dropout1 = _rate_and_scale("dropout1_rate", dropout1_rate, training, mode)
+    dropout2 = _rate_and_scale("dropout2_rate", dropout2_rate, training, mode)
+    ln1, ln2 = bool(layer_norm and pre_layer_norm), bool(layer_norm and not pre_layer_norm)
+
+    result_dtype = None
+    device_type = "cpu" if x.is_cpu else x.device.type
+    if (
+        device_type != "meta"
+        and torch.is_autocast_enabled(device_type)
+        and x.is_floating_point()
+        and x.dtype != torch.float64
+    ):
+        input_dtype, result_dtype = _autocast_dtypes(x, ln1, ln2, add_residual)
+        x = x.to(input_dtype)
+    elif isinstance(linear1_weight, Tensor) and linear1_weight.dtype != x.dtype:
+        raise TypeError(f"fused_feedforward: `linear1_weight` must be {x.dtype} like `x`, got {linear1_weight.dtype}")
+
+    arguments: tuple[Any, ...] = (
+        *(x, linear1_weight, linear2_weight, linear1_bias, linear2_bias),
+        *((ln1_scale, ln1_bias) if ln1 else (None, None)),
+        *((ln2_scale, ln2_bias) if ln2 else (None, None)),
+        draw_seeds(2, x.device) if dropout1[0] > 0 or dropout2[0] > 0 else None,
+        *(activation, *dropout1, *dropout2, ln1, ln2, ln1_epsilon, ln2_epsilon, bool(add_residual)),
+    )
+    ops = formulas if uses_formula(x) else _ops
+    out = ops.feedforward(*arguments) if process_group is None else sharded.feedforward(ops, process_group, *arguments)
+    return out if result_dtype is None else out.to(result_dtype)
