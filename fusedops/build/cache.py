@@ -120,7 +120,7 @@ def _key(recipe: Recipe) -> list[object]:
     if any(flag.endswith("=native") for flag in recipe.cflags):
         key.append(platform.node())
     if recipe.uses_nvcc:
-        key += [recipe.nvcc_flags(), cuda.architectures(), toolchain.identity(cuda.find_home() / "bin" / "nvcc")]
+        key += [recipe.nvcc_flags(), toolchain.identity(cuda.find_home() / "bin" / "nvcc")]
     return key
 
 

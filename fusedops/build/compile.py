@@ -25,7 +25,7 @@ def compile_library(recipe: Recipe, folder: Path, verbose: bool) -> tuple[Path, 
 
     if forbidden := re.search(r"[$:|\n]", str(folder)):
         raise BuildError(f"ninja cannot build in {folder}, which contains {forbidden[0]!r}: set FUSEDOPS_CACHE_DIR")
-    units = [_write_unit(folder, index, source, recipe) for index, source in enumerate(recipe.sources)]
+    units = [_write_unit(folder, index, source) for index, source in enumerate(recipe.sources)]
     try:
         with configured(recipe):
             cpp_extension.load(
@@ -53,7 +53,7 @@ def configured(recipe: Recipe) -> Iterator[None]:
     # cpp_extension writes this path into a command without quoting it.
     overrides = {"TORCH_LIB_PATH": ninja_quoted([cpp_extension.TORCH_LIB_PATH])[0]}
     if recipe.uses_nvcc:
-        environment["TORCH_CUDA_ARCH_LIST"] = cuda.architectures()
+        environment |= cuda.link_environment()
         overrides["CUDA_HOME"] = str(cuda.find_home())
     with _configuration_lock, _overridden(os.environ, environment), _overridden(vars(cpp_extension), overrides):
         yield
@@ -79,11 +79,11 @@ def ninja_quoted(flags: list[str]) -> list[str]:
     return [shlex.quote(flag).replace("$", "$$") for flag in flags]
 
 
-def _write_unit(folder: Path, index: int, source: Path, recipe: Recipe) -> Path:
+def _write_unit(folder: Path, index: int, source: Path) -> Path:
     """A one-line file that includes `source`: ninja then never sees its path, and equal file names do not clash."""
     if forbidden := re.search(r'["\n\r]', str(source)):
         raise BuildError(f"the compiler cannot include {str(source)!r}, whose path contains {forbidden[0]!r}")
-    suffix = ".cu" if recipe.uses_nvcc and source.suffix == ".cu" else ".cpp"
+    suffix = ".cu" if source.suffix == ".cu" else ".cpp"
     unit = folder / f"unit{index}{suffix}"
     unit.write_bytes(b'#include "' + os.fsencode(source) + b'"\n')
     return unit

@@ -39,7 +39,7 @@ def extension_for(name: str, recipe: Recipe) -> "Extension":
     toolchain.find_compiler()
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), str(toolchain.find_ninja().parent)])
     if recipe.uses_nvcc:
-        os.environ["TORCH_CUDA_ARCH_LIST"] = cuda.architectures()
+        os.environ.update(cuda.link_environment())
         cpp_extension.CUDA_HOME = str(cuda.find_home())
     make = cpp_extension.CUDAExtension if recipe.uses_nvcc else cpp_extension.CppExtension
     made: Extension = make(

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fusedops.build import cuda
 from fusedops.build.errors import BuildError
 
 PathLike = str | os.PathLike[str]
@@ -15,11 +16,12 @@ INCLUDE_DIR = Path(__file__).resolve().parent.parent / "include"
 CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".C")
 # A library's name is part of file names, which hold 255 bytes.
 MAX_NAME_LENGTH = 128
+_ARCHITECTURE_OPTIONS = ("-arch", "-gencode", "--gpu-architecture", "--generate-code")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each flag is one argument. With `host_cuda`, the C++ compiler takes the .cu files too."""
+    """Each flag is one argument. `oldest_gpu` is a compute capability."""
 
     name: str
     sources: tuple[Path, ...]
@@ -27,7 +29,7 @@ class Recipe:
     cuda_cflags: tuple[str, ...] = ()
     ldflags: tuple[str, ...] = ()
     include_paths: tuple[Path, ...] = ()
-    host_cuda: bool = False
+    oldest_gpu: float = 0
 
     def __post_init__(self) -> None:
         check_library_name(self.name)
@@ -36,7 +38,7 @@ class Recipe:
 
     @property
     def uses_nvcc(self) -> bool:
-        return not self.host_cuda and any(source.suffix == ".cu" for source in self.sources)
+        return any(source.suffix == ".cu" for source in self.sources)
 
     def _shared_flags(self) -> list[str]:
         return [
@@ -52,7 +54,9 @@ class Recipe:
         return [*self._shared_flags(), "-fvisibility=hidden", "-fvisibility-inlines-hidden", *self.cflags]
 
     def nvcc_flags(self) -> list[str]:
-        return [*self._shared_flags(), "-Xcompiler=-fvisibility=hidden", *self.cuda_cflags]
+        chosen = any(flag.startswith(_ARCHITECTURE_OPTIONS) for flag in self.cuda_cflags)
+        targets = cuda.architecture_flags(self.oldest_gpu) if self.uses_nvcc and not chosen else []
+        return [*self._shared_flags(), "-Xcompiler=-fvisibility=hidden", *targets, *self.cuda_cflags]
 
     # --as-needed drops libtorch_python, which would tie the library to one Python.
     def linker_flags(self) -> list[str]:

@@ -18,23 +18,25 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 MANIFESTS = _PACKAGE / "ops" / "manifests"
 PREBUILT = _PACKAGE / "ops" / "prebuilt"
+OLDEST_GPU = 8.0  # the first with cp.async and bfloat16 tensor cores
 
 
 @dataclass(frozen=True)
 class Backend:
-    """`device` picks the kernels. With `emulated`, the C++ compiler builds the CUDA ones, for CPU tensors."""
+    """`device` picks the kernels. The tests' emulator is a subclass that builds the CUDA ones for CPU tensors."""
 
     name: str
     device: str
     cflags: tuple[str, ...] = ()
     cuda_cflags: tuple[str, ...] = ()
     ldflags: tuple[str, ...] = ()
-    extra_sources: tuple[Path, ...] = ()
-    emulated: bool = False
 
     @property
     def tensor_device(self) -> str:
-        return "cpu" if self.emulated else self.device
+        return self.device
+
+    def recipe(self, name: str, sources: tuple[Path, ...]) -> Recipe:
+        return Recipe(name, sources, self.cflags, self.cuda_cflags, self.ldflags, (CSRC,), OLDEST_GPU)
 
 
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
@@ -80,15 +82,7 @@ def recipe_for(operator: str, backend: Backend) -> Recipe:
         for path in sorted((CSRC / part / folder).glob("*"))
         if path.suffix in (".cpp", ".cu") and not (part == "ops" and path.stem.endswith(other_device))
     ]
-    return Recipe(
-        f"fusedops_{operator}_{backend.name}",
-        (*sources, *backend.extra_sources),
-        backend.cflags,
-        backend.cuda_cflags,
-        backend.ldflags,
-        (CSRC,),
-        backend.emulated,
-    )
+    return backend.recipe(f"fusedops_{operator}_{backend.name}", tuple(sources))
 
 
 def prebuilt_path(operator: str, backend: Backend) -> Path:

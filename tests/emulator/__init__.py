@@ -1,46 +1,62 @@
 """Runs the CUDA kernels on the CPU: the host compiler builds the same .cu files against include/ and src/."""
 
+import dataclasses
 import functools
 import hashlib
-import os
 import subprocess
 from pathlib import Path
 
-from filelock import FileLock
+from fusedops.build import BuildError, cache, toolchain
+from fusedops.ops._sources import CSRC, CUDA, Backend
 
-HERE = Path(__file__).parent
-CSRC = HERE.parent.parent / "csrc"
-COMPILER = os.environ.get("CXX", "c++")
-COMMON_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}")
-KERNEL_FLAGS = ("-fno-strict-aliasing", "-fsanitize=thread")
+HERE = Path(__file__).resolve().parent
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}")
+# The thread sanitizer's hooks are the emulator's own (src/memory.cpp), so this flag must not reach the linker.
+_KERNEL_FLAGS = ("-xc++", "-fsanitize=thread", "-fno-strict-aliasing", *CUDA.cuda_cflags)
 
 
-def _compile(name, inputs, command):
-    digest = hashlib.sha256(repr(command).encode() + b"".join(path.read_bytes() for path in sorted(inputs)))
-    target = CSRC.parent / "build/emulator" / digest.hexdigest()[:16] / name
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            subprocess.run([*command, "-o", target], check=True)
-    return target
+class _Emulated(Backend):
+    """The CUDA library, host code and all, with the emulator in the place of nvcc and the GPU."""
+
+    tensor_device = "cpu"
+
+    def recipe(self, name, sources):
+        host = super().recipe(name, tuple(path for path in sources if path.suffix != ".cu"))
+        objects = _objects(path for path in sources if path.suffix == ".cu")
+        return dataclasses.replace(host, ldflags=(*host.ldflags, *map(str, objects)))
+
+
+EMULATED = _Emulated("emulated", "cuda", CUDA.cflags)
 
 
 @functools.cache
 def probe_library():
-    inputs = [*HERE.glob("*/*.h"), *HERE.glob("src/*.cpp")]
-    runtime = _compile(
-        "rt.o", inputs, [COMPILER, *COMMON_FLAGS, "-Wall", "-Wextra", "-r", "-nostdlib", *HERE.glob("src/*.cpp")]
-    )
-    inputs += [*CSRC.glob("cuda/common/*"), HERE / "probes.cu"]
-    kernels = _compile(
-        "k.o",
-        inputs,
-        [COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, "-Wall", "-Wno-unknown-pragmas", "-c", "-xc++", HERE / "probes.cu"],
-    )
-    launch = _compile(
-        "l.o", inputs, [COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, "-c", "-xc++", CSRC / "cuda/common/launch.cu"]
-    )
-    sums = _compile(
-        "s.o", inputs, [COMPILER, *COMMON_FLAGS, *KERNEL_FLAGS, "-c", "-xc++", CSRC / "cuda/common/sum_rows.cu"]
-    )
-    return _compile("probes.so", inputs, [COMPILER, "-shared", "-Wl,-z,defs", runtime, kernels, launch, sums])
+    objects = _objects([HERE / "probes.cu", *sorted(CSRC.glob("cuda/common/*.cu"))])
+    return _compile("probes.so", "-shared", *objects, inputs=[])
+
+
+def _objects(kernel_sources):
+    sources = sorted(HERE.glob("src/*.cpp"))
+    headers = sorted(HERE.glob("*/*.h"))
+    # As one unit, so that the hooks and the fiber switch are inlined.
+    unit = cache.store_source("emulator", ".cpp", "".join(f'#include "{path}"\n' for path in sources))
+    objects = [_compile("emulator.o", *_FLAGS, "-c", unit, inputs=sources + headers)]
+    for source in kernel_sources:
+        folders = [CSRC / "common", CSRC / "cuda/common", source.parent, CSRC / "ops" / source.parent.name]
+        inputs = [source, *headers, *sorted(path for folder in folders for path in folder.glob("*.*h"))]
+        objects.append(_compile(f"{source.stem}.o", *_FLAGS, *_KERNEL_FLAGS, "-c", source, inputs=inputs))
+    return objects
+
+
+def _compile(name, *arguments, inputs):
+    compiler = toolchain.find_compiler()
+    digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in inputs]
+    entry = cache.entry_dir(f"emulated_{Path(name).stem}", toolchain.identity(compiler), arguments, digests)
+    with cache.entry_lock(entry):
+        if not (entry / name).exists():
+            entry.mkdir(exist_ok=True)
+            run = subprocess.run([compiler, *arguments, "-o", entry / "partial"], capture_output=True, text=True)
+            if run.returncode != 0:
+                raise BuildError(f"{name} failed to build for the emulator:\n{run.stderr}")
+            (entry / "partial").replace(entry / name)
+    return entry / name

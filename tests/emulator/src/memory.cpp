@@ -194,6 +194,16 @@ EMULATOR_HOOKS(__tsan_unaligned_, 8)
 EMULATOR_HOOKS(__tsan_unaligned_, 16)
 void __tsan_read_range(const void* address, size_t bytes) { hook<Access::kRead>(address, bytes); }
 void __tsan_write_range(const void* address, size_t bytes) { hook<Access::kWrite>(address, bytes); }
+void* __tsan_memmove(void* to, const void* from, size_t bytes) {
+  hook<Access::kRead>(from, bytes);
+  hook<Access::kWrite>(to, bytes);
+  return std::memmove(to, from, bytes);
+}
+void* __tsan_memcpy(void* to, const void* from, size_t bytes) { return __tsan_memmove(to, from, bytes); }
+void* __tsan_memset(void* to, int value, size_t bytes) {
+  hook<Access::kWrite>(to, bytes);
+  return std::memset(to, value, bytes);
+}
 void __tsan_init() {}
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}
