@@ -23,7 +23,7 @@ class _Sum(torch.autograd.Function):
         ctx.group = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _Share.apply(grad, ctx.group), None
 
 
@@ -35,12 +35,12 @@ class _Share(_Sum):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _Sum.apply(grad, ctx.group), None
 
 
 def _sum_and_agree(partial: Tensor, seed: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
-    """The sum of `partial`, and the first rank's `seed`. The seed rides along as bytes, which every dtype holds exactly."""
+    """The sum of `partial`, and rank 0's `seed`, which rides along as bytes: every dtype holds those exactly."""
     shifts = torch.arange(0, 8 * _SEED_BYTES, 8, device=seed.device)
     digits = ((seed >> shifts) & 0xFF) * int(dist.get_rank(group) == 0)
     total = _Sum.apply(torch.cat((partial.flatten(), digits.to(partial.dtype))), group)

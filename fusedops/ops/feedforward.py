@@ -45,11 +45,10 @@ def _autocast_dtypes(x: Tensor, ln1: bool, ln2: bool, add_residual: bool) -> tup
     """The dtype that the op takes x in, and the one that unfused code would return."""
     lower = torch.get_autocast_dtype(x.device.type)
     stream = torch.promote_types(x.dtype, lower)
+    taken = stream if ln1 or add_residual else lower
     if ln2 and not x.is_cpu:
-        result = torch.float32  # only the CPU's autocast lets a layer norm run in a half type
-    else:
-        result = stream if add_residual else lower
-    return stream if ln1 or add_residual else lower, result
+        return taken, torch.float32  # only the CPU's autocast lets a layer norm run in a half type
+    return taken, stream if add_residual else lower
 
 
 def fused_feedforward(
