@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_map_only
 
 from tests.contract.case import convert, floats
@@ -22,21 +21,25 @@ torch.testing.assert_close(program(inputs), expected)
 def test_opcheck(case):
     with RecordCalls() as record:
         results(case.function, case.arguments() | dict(case.dropout or {}))
-    forward, backward = record.calls[0], record.calls[-1]
-    leaves = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), forward.args)
-    torch.library.opcheck(forward.op, leaves, forward.kwargs)
-    constants = tree_map_only(torch.Tensor, torch.Tensor.detach, backward.args)
-    torch.library.opcheck(backward.op, constants, backward.kwargs, test_utils=("test_schema", "test_faketensor"))
+    for call in record.calls:
+        constants = tree_map_only(torch.Tensor, torch.Tensor.detach, call.args)
+        torch.library.opcheck(call.op, constants, test_utils=("test_schema", "test_faketensor"))
+    # The public op takes the kernel op's leading arguments, and hides the outputs that are only saved for backward.
+    forward = record.calls[0]
+    public = getattr(torch.ops.fusedops, forward.op._opname).default
+    arguments = forward.args[: len(public._schema.arguments) - 1]
+    leaves = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), arguments)
+    torch.library.opcheck(public, leaves)
 
 
-def test_compiles_once_for_every_batch_and_length(case):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(case.function, fullgraph=True, dynamic=True, backend=counter)
+def test_compiles_once_for_every_batch_and_length(case, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+    compiled = torch.compile(case.function, fullgraph=True, dynamic=True, backend="aot_eager")
     # Sizes that are equal in the first call are assumed to stay equal, so these match no width.
     for batch, length in ((7, 11), (13, 5), (2, 37)):
         arguments = case.arguments(batch=batch, length=length)
         assert_same(results(compiled, arguments), results(case.function, arguments))
-    assert counter.frame_count == 1
 
 
 def test_inductor(case):
