@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from fusedops.ops import _sources
 from fusedops.ops._builtin import select_backend
+from tests.emulator import EMULATED
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -17,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def available_backends():
-    return _sources.runnable_cpu_backends()
+    return [*_sources.runnable_cpu_backends(), EMULATED, *[_sources.CUDA] * torch.cuda.is_available()]
 
 
 def chosen_backends(config):

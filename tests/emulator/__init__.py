@@ -6,6 +6,8 @@ import hashlib
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from fusedops.build import BuildError, cache, toolchain
 from fusedops.ops._sources import CSRC, CUDA, Backend
 
@@ -21,6 +23,8 @@ class _Emulated(Backend):
     tensor_device = "cpu"
 
     def recipe(self, name, sources):
+        if not any(path.suffix == ".cu" and path.parent.name != "common" for path in sources):
+            pytest.skip(f"{name} has no CUDA kernels")
         host = super().recipe(name, tuple(path for path in sources if path.suffix != ".cu"))
         objects = _objects(path for path in sources if path.suffix == ".cu")
         return dataclasses.replace(host, ldflags=(*host.ldflags, *map(str, objects)))

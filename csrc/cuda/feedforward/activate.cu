@@ -1,0 +1,186 @@
+// hidden = dropout(activation(product + bias)), and its gradient, in one pass over [rows, F] each.
+//
+// A block owns 256 columns, a group to a lane, and its warps stride over the rows. A thread keeps its biases in
+// registers, and in the gradient also its columns' sums, which meet first in shared memory and then in a second launch.
+#include <algorithm>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/common/sum_rows.h"
+#include "cuda/feedforward/group.cuh"
+#include "ops/feedforward/kernels.h"
+
+namespace fusedops::feedforward {
+namespace {
+
+using namespace cuda;
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kTileCols = kWarpSize * kGroup;
+static_assert(kTileCols == kThreads, "the sums give each thread one column");
+
+// The grid is one wave of resident blocks. In a half type, 4 blocks leave a thread 64 registers and 3 leave it 80.
+template <class T, bool Gradient>
+constexpr int kResidentBlocks = sizeof(T) == 8 ? 1 : (sizeof(T) == 2 ? 4 : 3) - Gradient;
+
+template <class A>
+struct Curve {
+  A value;
+  A slope;
+};
+
+template <class T>
+__device__ __forceinline__ Curve<Acc<T>> gelu(Acc<T> v) {
+  using A = Acc<T>;
+  constexpr A kSqrtHalf = A(0.7071067811865476);
+  constexpr A kPeakDensity = A(0.3989422804014327);
+  const A bell = fast_exp(A(-0.5) * v * v);
+  A below;
+  if constexpr (sizeof(T) == 2) {
+    // With erf the kernel would wait for arithmetic, not memory. Abramowitz and Stegun's formula 26.2.17 reuses the
+    // bell, and its error of 7.5e-8 is far below a half type's rounding.
+    const A t = ptx::reciprocal(1.0f + 0.2316419f * fabsf(v));
+    const A series = 0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+    const A tail = kPeakDensity * bell * t * series;
+    below = v < 0 ? tail : 1 - tail;
+  } else {
+    below = A(0.5) * (1 + erf(v * kSqrtHalf));
+  }
+  return {v * below, below + v * kPeakDensity * bell};
+}
+
+// v * sigmoid(u(v)), given u and its slope.
+template <class A>
+__device__ __forceinline__ Curve<A> gated(A v, A u, A u_slope) {
+  const A gate = sigmoid(u);
+  return {v * gate, gate + v * (gate * (1 - gate)) * u_slope};
+}
+
+// Replaces `values` with the activation's, and `grads` with the gradient of its argument.
+template <class T, class A>
+__device__ __forceinline__ void apply(Activation activation, A (&values)[kGroup], A (&grads)[kGroup]) {
+  const auto each = [&](auto curve_at) {
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      const Curve<A> curve = curve_at(values[i]);
+      values[i] = curve.value;
+      grads[i] *= curve.slope;
+    }
+  };
+  if (activation == Activation::kRelu) {
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      grads[i] = values[i] <= 0 ? A{0} : grads[i];  // Written so that a NaN passes, as in torch.
+      values[i] = values[i] <= 0 ? A{0} : values[i];
+    }
+  } else if (activation == Activation::kGelu) {
+    each([](A v) { return gelu<T>(v); });
+  } else {
+    const bool silu = activation == Activation::kSilu;
+    const A linear = silu ? A{1} : A(kGeluTanhLinear);
+    const A cubic = silu ? A{0} : A(kGeluTanhCubic);
+    each([&](A v) {
+      const A bend = silu ? A{0} : cubic * v * v;
+      return gated(v, v * (linear + bend), linear + 3 * bend);
+    });
+  }
+}
+
+template <class T, bool Gradient>
+__global__ void __launch_bounds__(kThreads, (kResidentBlocks<T, Gradient>))
+    activate_kernel(const __grid_constant__ ActivateArgs args, T* grad, const __grid_constant__ Matrix partial) {
+  using A = Acc<T>;
+  const int64_t rows = args.product.rows;
+  const int64_t cols = args.product.cols;
+  const int64_t col = int64_t{blockIdx.x} * kTileCols + lane_index() * kGroup;
+  const int count = static_cast<int>(min(cols - col, int64_t{kGroup}));
+  const T* product = static_cast<const T*>(args.product.data);
+  T* hidden = static_cast<T*>(args.hidden.data);
+  const Dropper<A> dropper(args.dropout);
+  A bias[kGroup];
+  A sums[kGroup] = {};
+  Fetch<A, kGroup>(args.bias, 0, col).widen_to(bias);
+
+  for (int64_t row = blockIdx.y * kWarps + warp_index(); row < rows && count > 0; row += gridDim.y * kWarps) {
+    const int64_t offset = row * cols + col;
+    const auto products = load_packet<kGroup>(product + offset, count);
+    const auto upstream = Gradient ? load_packet<kGroup>(grad + offset, count) : Packet<T, kGroup>{};
+    A factors[kGroup];
+    A values[kGroup];
+    A grads[kGroup];
+    dropper.factors(factors, row, col);  // The generator runs while the loads are in flight.
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      values[i] = products[i] + bias[i];
+      grads[i] = upstream[i] * factors[i];
+    }
+    apply<T>(args.activation, values, grads);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      values[i] *= factors[i];
+      sums[i] += grads[i];
+    }
+    if (hidden != nullptr) {
+      store(hidden + offset, values, count);
+    }
+    if constexpr (Gradient) {
+      store(grad + offset, grads, count);
+    }
+  }
+
+  if constexpr (Gradient) {
+    if (partial) {
+      A* warp_sums = shared_memory<A>();  // [kWarps, kTileCols]
+      store(warp_sums + threadIdx.x * kGroup, sums);
+      __syncthreads();
+      A total = 0;
+      for (int warp = 0; warp < kWarps; ++warp) {
+        total += warp_sums[warp * kTileCols + threadIdx.x];
+      }
+      const int64_t own_col = int64_t{blockIdx.x} * kTileCols + threadIdx.x;
+      if (own_col < cols) {
+        *partial.at<A>(blockIdx.y, own_col) = total;
+      }
+    }
+  }
+}
+
+template <bool Gradient>
+Grid grid_for(const Matrix& product) {
+  const int resident =
+      dispatch_dtype(product.dtype, [](auto zero) { return kResidentBlocks<decltype(zero), Gradient>; });
+  const int64_t tiles = ceil_div(product.cols, kTileCols);
+  return {tiles,
+          std::clamp<int64_t>(device_limits().multiprocessors * resident / tiles, 1, ceil_div(product.rows, kWarps))};
+}
+
+template <bool Gradient>
+void launch_activate(const ActivateArgs& args, const Grid& grid, void* grad, const Matrix& partial, void* stream) {
+  dispatch_dtype(args.product.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    const size_t shared_bytes = partial ? kWarps * kTileCols * sizeof(Acc<T>) : 0;
+    launch({Gradient ? "activate_grad" : "activate", grid, kThreads, shared_bytes, stream},
+           activate_kernel<T, Gradient>, args, static_cast<T*>(grad), partial);
+  });
+}
+
+}  // namespace
+
+void activate(const ActivateArgs& args, void* stream) {
+  launch_activate<false>(args, grid_for<false>(args.product), nullptr, {}, stream);
+}
+
+size_t workspace_bytes(const ActivateGradArgs& args) {
+  return args.grad_bias ? bytes_of(partial_sums(args.grad, grid_for<true>(args.grad).y)) : 0;
+}
+
+void activate_grad(const ActivateGradArgs& args, void* workspace, void* stream) {
+  const Grid grid = grid_for<true>(args.grad);
+  Matrix partial = partial_sums(args.grad, grid.y);
+  partial.data = args.grad_bias ? workspace : nullptr;
+  launch_activate<true>(args.forward, grid, args.grad.data, partial, stream);
+  sum_few_rows({{{partial, args.grad_bias}}}, stream);
+}
+
+}  // namespace fusedops::feedforward

@@ -1,0 +1,151 @@
+"""Checks the CUDA code as far as that can be done without a GPU: python scripts/check_cuda_build.py
+
+nvcc compiles every .cu file once for each architecture, with warnings as errors, and ptxas reports each kernel's
+registers and spills. Each operator's CUDA library and a user's plugin are built as they would be for a user, linked and
+loaded. That needs a CUDA build of torch; --compile-only does not.
+"""
+
+import argparse
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import fusedops  # noqa: E402
+from fusedops.build import BuildError, cache, cuda  # noqa: E402
+from fusedops.ops import _builtin, _sources  # noqa: E402
+
+SOURCE_FOLDERS = ("csrc", "examples", "fusedops", "tests")
+PLUGIN = ROOT / "tests/cuda/plugin.cu"
+STRICT_FLAGS = ("--Werror=all-warnings", "-Xcompiler=-Wall,-Werror,-Wno-unknown-pragmas", "-Xptxas=-v")
+PTXAS_REPORT = re.compile(
+    r"Compiling entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
+    r".*?Used (\d+) registers",
+    re.DOTALL,
+)
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Usage:
+    kernel: str
+    architecture: str
+    stack_bytes: int
+    spilled_bytes: int
+    registers: int
+
+    @property
+    def is_slowed(self) -> bool:
+        """Local memory is far slower than registers. The float64 kernels are there to be exact, not fast."""
+        return self.stack_bytes + self.spilled_bytes > 0 and "double" not in self.kernel
+
+
+def read_usage(log: str) -> list[Usage]:
+    """Of the built-in kernels."""
+    reports = [report for report in PTXAS_REPORT.findall(log) if report[0].startswith("_ZN8fusedops")]
+    symbols = "\n".join(report[0] for report in reports)
+    names = subprocess.run(["c++filt", "-p"], input=symbols, capture_output=True, text=True, check=True).stdout
+    short_names = re.sub(r"fusedops::|\(anonymous namespace\)::", "", names).splitlines()
+    return sorted(
+        Usage(name, report[1], *map(int, report[2:])) for name, report in zip(short_names, reports, strict=True)
+    )
+
+
+def compile_alone(source: Path, output: Path) -> Path:
+    recipe = _sources.CUDA.recipe("check", (source,))
+    command = [cuda.find_home() / "bin/nvcc", "-std=c++17", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
+    command += [*recipe.nvcc_flags(), *STRICT_FLAGS, "-isystem", Path(torch.__file__).parent / "include"]
+    run = subprocess.run([*command, "-c", source, "-o", output], capture_output=True, text=True)
+    if run.returncode != 0:
+        raise BuildError(f"{source} failed to compile:\n{run.stderr}")
+    print(run.stderr, flush=True)
+    return output
+
+
+def load_operator(name: str, compiled: dict[Path, Path]) -> None:
+    class Strict(_sources.Backend):
+        def recipe(self, name: str, sources: tuple[Path, ...]) -> _sources.Recipe:
+            recipe = super().recipe(name, tuple(source for source in sources if source not in compiled))
+            objects = tuple(str(compiled[source]) for source in sources if source in compiled)
+            return dataclasses.replace(recipe, cuda_cflags=recipe.cuda_cflags + STRICT_FLAGS, ldflags=objects)
+
+    backend = Strict(*dataclasses.astuple(dataclasses.replace(_sources.CUDA, name="strict")))
+    cache.build(_sources.recipe_for(name, backend), verbose=True)
+    _builtin.select_backend(backend)
+    _builtin._builtins[name].provide("cuda")
+
+
+@contextmanager
+def output_to(path: Path) -> Iterator[None]:
+    """The compilers write straight to the process's standard output."""
+    saved = os.dup(1)
+    with path.open("w") as file:
+        os.dup2(file.fileno(), 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+
+
+def build_everything(work: Path, operators: list[str], link: bool) -> None:
+    everything = {path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.cu")}
+    owners = {path: path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu") if path.parent.name != "common"}
+    sources = {path for path in everything if path not in owners or owners[path] in operators}
+    alone = sorted(sources - {PLUGIN, *owners} if link else sources)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_alone, alone, [work / f"{index}.o" for index in range(len(alone))]))
+    if link:
+        for name in operators:
+            load_operator(name, dict(zip(alone, objects, strict=True)))
+        plugin = fusedops.load("users_plugin", [PLUGIN], extra_cuda_cflags=STRICT_FLAGS, verbose=True)
+        plugin.scale(torch.empty(3, device="meta"), 2.0)
+
+
+def main() -> int:
+    everyone = sorted({path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")} - {"common"})
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("operators", nargs="*", default=everyone, help=f"any of {', '.join(everyone)}; all by default")
+    parser.add_argument("--architectures", default="8.0;9.0", help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")
+    parser.add_argument("--compile-only", action="store_true", help="link and load nothing")
+    options = parser.parse_args()
+    if unknown := set(options.operators) - set(everyone):
+        parser.error(f"there are no CUDA kernels for {', '.join(unknown)}")
+    if torch.version.cuda is None and not options.compile_only:
+        parser.error(f"torch {torch.__version__} has no CUDA to link against: install one that has, or --compile-only")
+
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        os.environ.update(TORCH_CUDA_ARCH_LIST=options.architectures, FUSEDOPS_CACHE_DIR=folder)
+        try:
+            with output_to(log):
+                build_everything(Path(folder), options.operators, not options.compile_only)
+        except BuildError as error:
+            noise = ("ptxas info", "    ", "[")
+            print(
+                *(line for line in log.read_text().splitlines() if line and not line.startswith(noise)), error, sep="\n"
+            )
+            return 1
+        usages = read_usage(log.read_text())
+
+    print(f"{'registers':>9} {'stack':>6} {'spilled':>7}  {'for':<6} kernel")
+    for usage in usages:
+        columns = f"{usage.registers:9} {usage.stack_bytes:6} {usage.spilled_bytes:7}  {usage.architecture:<6}"
+        print(f"{columns} {usage.kernel}{'  <- uses local memory' * usage.is_slowed}")
+    if not options.compile_only:
+        print(f"Linked and loaded with torch {torch.__version__}: {', '.join(options.operators)} and a user's plugin.")
+    return 1 if not usages or any(usage.is_slowed for usage in usages) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

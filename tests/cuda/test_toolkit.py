@@ -1,0 +1,98 @@
+"""Finding nvcc and choosing architectures, with stand-ins for the toolkit and the GPUs."""
+
+import re
+
+import pytest
+import torch
+
+from fusedops.build import BuildError, cuda
+from fusedops.build.recipe import Recipe
+from fusedops.ops import _builtin, _sources
+
+
+def toolkit(folder, major):
+    for path in ("bin/nvcc", "include/cuda_runtime_api.h", f"lib/libcudart.so.{major}"):
+        (folder / path).parent.mkdir(parents=True)
+        (folder / path).write_text(f"#define CUDART_VERSION  {major}010\n")
+    return folder
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """The compute capabilities of a machine with a CUDA 13 torch."""
+    capabilities = [(9, 0)]
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", capabilities.__len__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+    return capabilities
+
+
+def targets(flags):
+    return [flag.rpartition("code=")[2] for flag in flags if flag.startswith("-gencode")]
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"), [("13.0", "pip install 'cuda-toolkit"), ("12.8", "Install the CUDA toolkit 12.8")]
+)
+def test_a_gpu_without_nvcc_is_told_what_to_install_and_how_to_do_without(gpus, monkeypatch, version, advice):
+    monkeypatch.setattr(torch.version, "cuda", version)
+    monkeypatch.setattr(cuda, "_candidate_homes", list)
+    with pytest.raises(BuildError, match=rf"(?s)nvcc.* not found.*{advice}.*FUSEDOPS_USE_FORMULA=cuda"):
+        _builtin.library_path("feedforward", _sources.CUDA)
+
+
+def test_a_toolkit_of_another_major_version_is_passed_over(gpus, monkeypatch, tmp_path):
+    homes = [toolkit(tmp_path / "old", 12)]
+    monkeypatch.setattr(cuda, "_candidate_homes", lambda: homes)
+    with pytest.raises(BuildError, match=re.escape(f"{homes[0]} is for CUDA 12")):
+        cuda.find_home()
+    homes.append(toolkit(tmp_path / "new", 13))
+    assert cuda.find_home() == homes[1]
+
+
+def test_the_toolkit_from_pypi_is_found_and_linked(gpus, monkeypatch, tmp_path):
+    home = toolkit(tmp_path / "nvidia/cu13", 13)
+    record = tmp_path / "nvidia_cuda_nvcc-13.0.88.dist-info/RECORD"
+    record.parent.mkdir()
+    record.write_text("nvidia/cu13/bin/nvcc,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for variable in ("CUDA_HOME", "CUDA_PATH", "LIBRARY_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    assert cuda.find_home() == home
+    assert (tmp_path / cuda.link_environment()["LIBRARY_PATH"] / "libcudart.so").samefile(home / "lib/libcudart.so.13")
+
+    monkeypatch.setenv("CUDA_HOME", str(toolkit(tmp_path / "chosen", 13)))
+    assert cuda.find_home() == tmp_path / "chosen"
+
+
+def test_architectures_follow_the_gpus_or_the_list(gpus, monkeypatch):
+    gpus += [(8, 6), (9, 0)]
+    assert targets(cuda.architecture_flags()) == ["sm_86", "sm_90"]
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 9.0a;12.0+PTX")
+    assert targets(cuda.architecture_flags()) == ["compute_120", "sm_120", "sm_75", "sm_90a"]
+    assert "sm_75" not in targets(_sources.recipe_for("feedforward", _sources.CUDA).nvcc_flags())
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Hopper")
+    with pytest.raises(BuildError, match=r"such as '8.0;9.0\+PTX', got 'Hopper'"):
+        cuda.architecture_flags()
+
+
+def test_a_gpu_too_old_for_the_built_in_kernels_is_told_so(gpus):
+    gpus[:] = [(7, 5)]
+    with pytest.raises(BuildError, match=r"(?s)capability 8.0 or more, got 7.5.*FUSEDOPS_USE_FORMULA=cuda"):
+        _builtin.library_path("feedforward", _sources.CUDA)
+
+
+def test_only_a_real_architecture_flag_replaces_ours(gpus, tmp_path):
+    sources = (tmp_path / "op.cu",)
+    assert targets(Recipe("search", sources, include_paths=(tmp_path / "research",)).nvcc_flags()) == ["sm_90"]
+    assert targets(Recipe("op", sources, cuda_cflags=("-arch=sm_80",)).nvcc_flags()) == []
+
+
+def test_every_built_in_kernel_states_its_launch_bounds():
+    """Without them nvcc may use more registers than a block can have, which no emulator would notice."""
+    sources = {path: path.read_text() for path in _sources.CSRC.glob("cuda/*/*.cu*")}
+    assert any("__global__" in text for text in sources.values())
+    assert not [
+        path for path, text in sources.items() if re.search(r"__global__(?!\s+(void\s+)?__launch_bounds__)", text)
+    ]
