@@ -6,6 +6,7 @@ from fusedops.build import BuildError
 from fusedops.loading import load, load_inline, load_library
 from fusedops.meta import DeclarationError
 from fusedops.ops.feedforward import fused_feedforward
+from fusedops.ops.gate_attention import fused_gate_attention
 
 __all__ = [
     "BuildError",
@@ -13,6 +14,7 @@ __all__ = [
     "__version__",
     "build",
     "fused_feedforward",
+    "fused_gate_attention",
     "load",
     "load_inline",
     "load_library",

@@ -1,0 +1,82 @@
+#include "cpu/gate_attention/bias_gradients.h"
+
+#include <unordered_map>
+
+namespace fusedops::gate_attention {
+namespace {
+
+constexpr int64_t kMergeGrain = 1 << 14;
+
+}  // namespace
+
+template <typename T>
+BiasGradients<T>::BiasGradients(const Attention& attention, const Schedule& schedule) : schedule_(schedule) {
+  struct Claim {
+    int worker;
+    T* slice;
+  };
+  for (int index = 0; index < attention.bias_count; ++index) {
+    const Bias& bias = attention.biases[index];
+    if (!bias.grad) {
+      continue;
+    }
+    const Strides& strides = bias.grad_strides;
+    strides_.push_back(&strides);
+    std::unordered_map<T*, Claim> latest_claims;
+    for (int worker = 0; worker < schedule.workers; ++worker) {
+      const Range tasks = schedule.tasks_of(worker);
+      for (int64_t position = tasks.begin; position < tasks.end; ++position) {
+        const Task& task = schedule.tasks[position];
+        T* const slice = static_cast<T*>(bias.grad) + attention.offset(strides, task.row, task.head) +
+                         task.queries.begin * strides.query;
+        Claim& claim = latest_claims.try_emplace(slice, Claim{worker, slice}).first->second;
+        if (claim.worker != worker) {
+          const int64_t size = (strides.query ? task.queries.size() : 1) * (strides.key ? attention.keys : 1);
+          copies_.push_back({slice, size, std::make_unique<T[]>(size)});
+          claim = {worker, copies_.back().values.get()};
+        }
+        slices_.push_back(claim.slice);
+      }
+    }
+  }
+}
+
+template <typename T>
+void BiasGradients<T>::add(int64_t task, Range queries, Range keys, Rows<const T> block) const {
+  const int64_t first_query = queries.begin - schedule_.tasks[task].queries.begin;
+  for (size_t bias = 0; bias < strides_.size(); ++bias) {
+    const Rows<T> slice = {slices_[bias * schedule_.tasks.size() + task], strides_[bias]->query};
+    for (int64_t row = 0; row < queries.size(); ++row) {
+      const T* const source = block[row];
+      T* const target = slice[first_query + row];
+      if (strides_[bias]->key) {
+        add_to(target + keys.begin, source, keys.size());
+      } else {
+        Vec<T> sum = {};
+        for_each_vector<T>(keys.size(), [&](int64_t col, auto count) { sum += load(source + col, count); });
+        *target += reduce_sum(sum);
+      }
+    }
+  }
+}
+
+template <typename T>
+void BiasGradients<T>::merge_copies() const {
+  int64_t total = 0;
+  for (const Copy& copy : copies_) {
+    total += copy.size;
+  }
+  // Copies of one slice have one size, so each of its elements stays with one worker.
+  const int workers = worker_count(total, kMergeGrain);
+  parallel_workers(workers, [&](int worker) {
+    for (const Copy& copy : copies_) {
+      const Range range = share(copy.size, worker, workers, kLanes<T>);
+      add_to(copy.original + range.begin, copy.values.get() + range.begin, range.size());
+    }
+  });
+}
+
+template class BiasGradients<float>;
+template class BiasGradients<double>;
+
+}  // namespace fusedops::gate_attention

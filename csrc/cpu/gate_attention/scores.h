@@ -1,0 +1,55 @@
+// The scores of one head, a block at a time. Both passes get them here, and so get the same bits.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/gate_attention/schedule.h"
+#include "cpu/gate_attention/tiles.h"
+
+namespace fusedops::gate_attention {
+
+template <typename T>
+class Scores {
+ public:
+  explicit Scores(const Attention& attention);
+
+  void start_task(const Task& task);
+  void start_queries(const Task& task, Range queries);
+
+  // [kQueryBlock, C], already scaled.
+  const Buffer<T>& q() const { return q_; }
+  T scale() const { return scale_; }
+
+  // Calls epilogue(row, col, tile) for the tiles of a block, with -inf past the last key. `block` is where the caller
+  // will put its results; it may hold the biases until then.
+  template <typename Epilogue>
+  FUSEDOPS_INLINE void for_each_tile(Range queries, Range keys, Rows<T> block, Epilogue epilogue) const {
+    const T* const key_bias = key_bias_[0] + keys.begin;
+    const Rows<const T> pair_bias = pair_biases(queries, keys, block);
+    const auto add_biases = [=](int64_t row, int64_t col, auto& tile) __attribute__((always_inline)) {
+      for_each_in_tile(tile, [&](int tile_row, int vector, Vec<T>& score) __attribute__((always_inline)) {
+        const int64_t key = col + vector * kLanes<T>;
+        score = score + load(key_bias + key) + load(pair_bias[row + tile_row] + key);
+      });
+      epilogue(row, col, tile);
+    };
+    for_each_score_tile<T>(queries.size(), keys.size(), attention_.width, {q_[0], q_.stride},
+                           {k_transposed_[0] + keys.begin, k_transposed_.stride}, add_biases);
+  }
+
+ private:
+  // The sum of the biases that vary with the query: in place if it can be, otherwise in `block`.
+  Rows<const T> pair_biases(Range queries, Range keys, Rows<T> block) const;
+
+  const Attention& attention_;
+  const T scale_;
+  const Buffer<T> q_;
+  const Buffer<T> k_transposed_;
+  const Buffer<T> key_bias_;  // the sum of the biases that all queries share
+  const Buffer<T> no_bias_;
+  int pair_count_ = 0;
+  const Bias* pairs_[kMaxBiases];
+  int64_t pair_offsets_[kMaxBiases];
+};
+
+}  // namespace fusedops::gate_attention

@@ -1,0 +1,195 @@
+// The blocks of scores that both passes work on, and the products that make and consume them.
+//
+// Vector lanes run across keys, so a bias and its gradient are read as they lie and the head width can be anything.
+#pragma once
+
+#include <limits>
+
+#include "cpu/common/pack.h"
+#include "cpu/common/scratch.h"
+#include "cpu/common/threads.h"
+#include "cpu/common/vec_math.h"
+
+namespace fusedops::gate_attention {
+
+using namespace cpu;
+
+// A block of float scores is 32 KiB, about the L1 cache; the keys and values of a head stream past it from L2.
+inline constexpr int64_t kQueryBlock = 32;
+inline constexpr int64_t kKeyBlock = 256;
+// A tile of scores fills half the registers, leaving the rest to the exponential in its epilogue.
+inline constexpr int kScoreRows = 4;
+
+template <typename T>
+inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
+
+// A row-major array in scratch memory. It starts as zeros, which pad whatever is copied into it.
+template <typename T>
+class Buffer {
+ public:
+  Buffer(int64_t rows, int64_t stride) : stride(stride), size_(rows * stride), memory_(size_) { clear(); }
+
+  T* operator[](int64_t row) const { return memory_.data() + row * stride; }
+  void clear() const { std::memset(memory_.data(), 0, size_ * sizeof(T)); }
+  Matrix matrix(int64_t rows, int64_t cols) const { return Matrix::of(memory_.data(), rows, cols, stride); }
+  void fill_from(const Matrix& source) const { copy_matrix(source, matrix(source.rows, source.cols)); }
+  void copy_to(const Matrix& target) const { copy_matrix(matrix(target.rows, target.cols), target); }
+
+  const int64_t stride;
+
+ private:
+  const int64_t size_;
+  const Scratch<T> memory_;
+};
+
+// Some rows of an array, from some column on.
+template <typename T>
+struct Rows {
+  T* data;
+  int64_t stride;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// An odd number of vectors, so that the rows of a block spread over the cache's sets.
+template <typename T>
+int64_t key_stride(int64_t keys) {
+  return (ceil_div(keys, kLanes<T>) | 1) * kLanes<T>;
+}
+
+// A head of half a vector or less is narrow: two of its rows share a vector.
+template <typename T>
+bool is_narrow(int64_t width) {
+  return 2 * width <= kLanes<T>;
+}
+
+template <typename T>
+int64_t width_stride(int64_t width) {
+  return is_narrow<T>(width) ? kLanes<T> / 2 : round_up(width, kLanes<T>);
+}
+
+// e^x for x <= 0. Its relative error grows as |x| units in the last place, which the rounding of x costs anyway.
+template <typename V>
+FUSEDOPS_INLINE V softmax_exp(V x) {
+#ifdef FUSEDOPS_BACKEND_AVX512
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    // 2^f for 0 <= f < 1. The two instructions split off and restore floor(power), and take -inf to 0.
+    static constexpr float kSeries[] = {0.00186713052f, 0.00901702885f, 0.0557999127f,
+                                        0.240164444f,   0.693151295f,   1.0f};
+    const V power = x * 1.44269504f;
+    const V fraction = _mm512_maskz_reduce_ps(0xFFFF, power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_maskz_scalef_ps(0xFFFF, cpu::detail::polynomial(fraction, kSeries), power);
+  }
+#endif
+  return exp_nonpositive(x);
+}
+
+// Covers left[rows, width] @ right[width, cols] with tiles, and calls epilogue(row, col, tile) for each. Rows are
+// rounded up to kScoreRows and columns to a vector.
+template <typename T, int Vectors = kTileVectors, typename Epilogue>
+FUSEDOPS_INLINE void for_each_score_tile(int64_t rows, int64_t cols, int64_t width, Rows<const T> left,
+                                         Rows<const T> right, Epilogue epilogue, int64_t col = 0) {
+  for (; cols - col > (Vectors - 1) * kLanes<T>; col += Vectors * kLanes<T>) {
+    for (int64_t row = 0; row < rows; row += kScoreRows) {
+      micro_kernel<kScoreRows, Vectors>(width, LeftOperand<T>{left[row], left.stride, 1},
+                                        RightOperand<T>{right.data + col, right.stride},
+                                        [&](auto& tile) __attribute__((always_inline)) { epilogue(row, col, tile); });
+    }
+  }
+  if constexpr (Vectors > 1) {
+    for_each_score_tile<T, Vectors / 2>(rows, cols, width, left, right, epilogue, col);
+  }
+}
+
+// Lane i of the result combines the lanes of vectors[i], for kLanes vectors.
+template <int Count = 0, typename V, typename Combine>
+FUSEDOPS_INLINE V reduce_each(const V* vectors, Combine combine) {
+  constexpr int kHalf = (Count ? Count : kLanes<Element<V>>) / 2;
+  if constexpr (kHalf == 0) {
+    return *vectors;
+  } else {
+    const V first = reduce_each<kHalf>(vectors, combine);
+    const V second = reduce_each<kHalf>(vectors + kHalf, combine);
+    return combine(interleave<kHalf, 0>(first, second), interleave<kHalf, 1>(first, second));
+  }
+}
+
+template <typename V>
+FUSEDOPS_INLINE V sum_each(const V* vectors) {
+  return reduce_each(vectors, [](V a, V b) { return a + b; });
+}
+
+template <typename T>
+FUSEDOPS_INLINE void add_to(T* target, const T* source, int64_t size) {
+  for_each_vector<T>(size, [&](int64_t index, auto count) {
+    store(target + index, load(target + index, count) + load(source + index, count), count);
+  });
+}
+
+// The keys or the values of one head, laid out for `weights @ head`: [K, C], or its transpose if it is narrow.
+template <typename T>
+class WeightedSum {
+ public:
+  WeightedSum(int64_t keys, int64_t width)
+      : narrow_(is_narrow<T>(width)),
+        head_(narrow_ ? kLanes<T> / 2 : keys, narrow_ ? key_stride<T>(keys) : width_stride<T>(width)) {}
+
+  void fill_from(const Matrix& head) const { head_.fill_from(narrow_ ? head.transposed() : head); }
+
+  // sums[rows, C] += weights[rows, keys] @ head[keys]. The weights are 0 from the last key up to a whole vector.
+  void add(int64_t rows, Range keys, Rows<const T> weights, const Buffer<T>& sums) const {
+    if (narrow_) {
+      add_narrow(rows, keys, weights, sums);
+    } else {
+      multiply_block<T>(rows, sums.stride, keys.size(), {weights.data, weights.stride, 1},
+                        {head_[keys.begin], head_.stride}, sums[0], sums.stride, true);
+    }
+  }
+
+ private:
+  // Lanes across the head would be half empty, so they run across keys and are summed at the end.
+  void add_narrow(int64_t rows, Range keys, Rows<const T> weights, const Buffer<T>& sums) const {
+    constexpr int kWidth = kLanes<T> / 2;
+    const Rows<const T> head = {head_[0] + keys.begin, head_.stride};
+    for (int64_t row = 0; row < rows; row += 2) {
+      Vec<T> dots[2 * kWidth] = {};
+      for (int64_t key = 0; key < keys.size(); key += kLanes<T>) {
+        const Vec<T> upper = load(weights[row] + key);
+        const Vec<T> lower = load(weights[row + 1] + key);
+        FUSEDOPS_UNROLL
+        for (int channel = 0; channel < kWidth; ++channel) {
+          const Vec<T> value = load(head[channel] + key);
+          dots[channel] = fma(upper, value, dots[channel]);
+          dots[kWidth + channel] = fma(lower, value, dots[kWidth + channel]);
+        }
+      }
+      store(sums[row], load(sums[row]) + sum_each(dots));
+    }
+  }
+
+  const bool narrow_;
+  const Buffer<T> head_;
+};
+
+// Multiplies each of the first rows of a block of [queries, C] by factor(row).
+template <typename T, typename Factor>
+FUSEDOPS_INLINE void scale_rows(const Buffer<T>& block, int64_t rows, Factor factor) {
+  const int64_t stride = block.stride;
+  if (stride < kLanes<T>) {
+    for (int64_t row = 0; row < rows; row += 2) {
+      const Vec<T> factors =
+          first_lanes(broadcast<T>(factor(row)), kLanes<T> / 2, broadcast<T>(factor(std::min(row + 1, rows - 1))));
+      store(block[row], load(block[row]) * factors);
+    }
+    return;
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    T* const values = block[row];
+    const T scale = factor(row);
+    for (int64_t col = 0; col < stride; col += kLanes<T>) {
+      store(values + col, load(values + col) * scale);
+    }
+  }
+}
+
+}  // namespace fusedops::gate_attention

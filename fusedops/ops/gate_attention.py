@@ -1,0 +1,239 @@
+"""Gated multi-head attention with additive biases, as in AlphaFold's Evoformer.
+
+Sizes: R queries, K keys, Q query width, E key width, H heads, C head width, O output width.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedops.ops._builtin import builtin, formula_rule, uses_formula
+
+
+def formula(
+    query: Tensor,
+    key: Tensor | None,
+    *,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    value_weight: Tensor,
+    out_weight: Tensor,
+    gate_weight: Tensor | None = None,
+    query_bias: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    value_bias: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    out_bias: Tensor | None = None,
+    score_masks: Sequence[Tensor] = (),
+    score_biases: Sequence[Tensor] = (),
+    num_heads: int,
+) -> Tensor:
+    """`gate_attention` in ordinary torch ops."""
+    source = query if key is None else key
+    head_width = query_weight.shape[0] // num_heads
+
+    def heads(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias).unflatten(-1, (num_heads, head_width)).transpose(-2, -3)
+
+    q = heads(query, query_weight, query_bias)
+    k = heads(source, key_weight, key_bias)
+    v = heads(source, value_weight, value_bias)
+    scores = (q / math.sqrt(head_width)) @ k.transpose(-1, -2)
+    for bias in (*score_masks, *score_biases):
+        scores = scores + (torch.where(bias, 0.0, -math.inf).to(scores.dtype) if bias.dtype == torch.bool else bias)
+    # A row with no visible key attends to nothing. It is cleared before the softmax too, so no NaN meets a gradient.
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    attention = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+    attended = (attention.to(v.dtype) @ v).transpose(-2, -3).flatten(-2)
+    if gate_weight is not None:
+        attended = attended * F.linear(query, gate_weight, gate_bias).sigmoid()
+    return F.linear(attended, out_weight, out_bias)
+
+
+def _infer(
+    query: Tensor,
+    key: Tensor | None,
+    query_weight: Tensor,
+    _key_weight: Tensor,
+    _value_weight: Tensor,
+    out_weight: Tensor,
+    gate_weight: Tensor | None,
+    *rest: Any,
+) -> tuple[Tensor | None, ...]:
+    """The op's outputs. Their declared shapes cannot say that the keys are the queries where `key` is absent."""
+
+    def project(x: Tensor, weight: Tensor) -> Tensor:
+        return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+    source = query if key is None else key
+    q, k, v, attended = (project(x, query_weight) for x in (query, source, source, query))
+    gate = None if gate_weight is None else project(query, gate_weight)
+    num_heads = rest[-1]
+    softmax_shape = (*query.shape[:-2], num_heads, query.shape[-2], 2)
+    softmax = query.new_empty(softmax_shape, dtype=torch.promote_types(query.dtype, torch.float32))
+    return project(query, out_weight), q, k, v, gate, attended, softmax
+
+
+_ABSENT: dict[str, Tensor | None] = dict.fromkeys(
+    ["gate_weight", "query_bias", "key_bias", "value_bias", "gate_bias", "out_bias"]
+)
+
+_ops = builtin("gate_attention")
+_ops.gate_attention.set_infer(_infer)
+_ops.gate_attention.set_grad(formula_rule(_ops.gate_attention, formula))
+
+
+def gate_attention(
+    query: Tensor,
+    key: Tensor | None,
+    *,
+    score_biases: Sequence[Tensor] = (),
+    num_heads: int,
+    **parameters: Tensor | None,
+) -> Tensor:
+    """The operator on weights in `nn.Linear`'s layout, which `parameters` names as `formula` does."""
+    run: Callable[..., Tensor] = formula if uses_formula(query) else _ops.gate_attention
+    return run(
+        query,
+        None if key is query else key,
+        # Either list can have gradients, but only as a whole: kept apart, a padding mask costs none.
+        score_masks=[bias for bias in score_biases if not bias.requires_grad],
+        score_biases=[bias for bias in score_biases if bias.requires_grad],
+        num_heads=num_heads,
+        **(_ABSENT | parameters),
+    )
+
+
+def fused_gate_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    value_weight: Tensor | None = None,
+    qkv_weight: Tensor | None = None,
+    gate_linear_weight: Tensor | None = None,
+    gate_linear_bias: Tensor | None = None,
+    out_linear_weight: Tensor | None = None,
+    out_linear_bias: Tensor | None = None,
+    nonbatched_bias: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    has_gating: bool = True,
+    merge_qkv: bool = True,
+    use_flash_attn: bool = False,
+) -> Tensor:
+    """Gated multi-head attention with its projections, in which no attention matrix is ever stored.
+
+        q, k, v = query @ query_weight, key @ key_weight, key @ value_weight
+        o = softmax(q @ k^T / sqrt(C) + attn_mask + nonbatched_bias) @ v            for each head
+        out = (o * sigmoid(query @ gate_linear_weight + gate_linear_bias)) @ out_linear_weight + out_linear_bias
+
+    Args:
+        query: [..., R, Q].
+        key: [..., K, E], the source of keys and values. None means `query`, which `merge_qkv` requires.
+        query_weight: [Q, H, C], unless `merge_qkv`.
+        key_weight: [E, H, C], unless `merge_qkv`.
+        value_weight: [E, H, C], unless `merge_qkv`.
+        qkv_weight: [3, H, C, Q], if `merge_qkv`.
+        gate_linear_weight: [Q, H, C], if `has_gating`.
+        gate_linear_bias: [H, C], optional.
+        out_linear_weight: [H, C, Q].
+        out_linear_bias: [Q], optional.
+        nonbatched_bias: optional; anything that broadcasts to the scores, [..., H, R, K].
+        attn_mask: the same. It is added if floating-point; if boolean, True keeps a key. A query that sees no key
+            attends to nothing.
+        has_gating: whether to apply the gate.
+        merge_qkv: whether the projections are `qkv_weight` or the three separate weights.
+        use_flash_attn: has no effect, since the kernels are always tiled.
+
+    Returns:
+        [..., R, Q].
+    """
+    query = _checked("query", query, query, "...", R=None, Q=None)
+    *leading, queries, width = query.shape
+    if merge_qkv:
+        if key is not None and key is not query:
+            raise ValueError("fused_gate_attention: key must be None or query when merge_qkv=True, got another tensor")
+        merged = _checked("qkv_weight", qkv_weight, query, qkv=3, H=None, C=None, Q=width)
+        heads, head_width = merged.shape[1:3]
+        keys = queries
+        q_weight, k_weight, v_weight = merged.flatten(1, 2).unbind()
+    else:
+        source = query if key is None else _checked("key", key, query, "...", K=None, E=None)
+        *key_leading, keys, key_width = source.shape
+        if key_leading != leading:
+            raise ValueError(f"fused_gate_attention: key must have query's leading sizes {leading}, got {key_leading}")
+        query_weight = _checked("query_weight", query_weight, query, Q=width, H=None, C=None)
+        heads, head_width = query_weight.shape[1:]
+        q_weight = query_weight.flatten(1).T
+        k_weight = _checked("key_weight", key_weight, query, E=key_width, H=heads, C=head_width).flatten(1).T
+        v_weight = _checked("value_weight", value_weight, query, E=key_width, H=heads, C=head_width).flatten(1).T
+
+    gate_weight = gate_bias = None
+    if has_gating:
+        gate_weight = (
+            _checked("gate_linear_weight", gate_linear_weight, query, Q=width, H=heads, C=head_width).flatten(1).T
+        )
+        if gate_linear_bias is not None:
+            gate_bias = _checked("gate_linear_bias", gate_linear_bias, query, H=heads, C=head_width).flatten()
+    out_weight = _checked("out_linear_weight", out_linear_weight, query, H=heads, C=head_width, Q=width).flatten(0, 1).T
+    if out_linear_bias is not None:
+        _checked("out_linear_bias", out_linear_bias, query, Q=width)
+    scores = (*leading, heads, queries, keys)
+    biases = {"attn_mask": attn_mask, "nonbatched_bias": nonbatched_bias}
+    return gate_attention(
+        query,
+        key,
+        query_weight=q_weight,
+        key_weight=k_weight,
+        value_weight=v_weight,
+        out_weight=out_weight,
+        gate_weight=gate_weight,
+        gate_bias=gate_bias,
+        out_bias=out_linear_bias,
+        score_biases=[_checked_bias(name, bias, query, scores) for name, bias in biases.items() if bias is not None],
+        num_heads=heads or 1,
+    )
+
+
+# The op checks its arguments too, but knows them only by other names and after they were reshaped.
+
+
+def _tensor_beside(name: str, tensor: Tensor | None, query: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"fused_gate_attention: {name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.device != query.device:
+        raise ValueError(f"fused_gate_attention: {name} must be on query's device {query.device}, got {tensor.device}")
+    return tensor
+
+
+def _checked(name: str, given: Tensor | None, query: Tensor, *ellipsis: str, **sizes: int | None) -> Tensor:
+    """Returns `given`, whose last axes must have `sizes`, where not None. Only an ellipsis allows more axes."""
+    tensor = _tensor_beside(name, given, query)
+    extra = tensor.dim() - len(sizes)
+    fits = extra >= 0 if ellipsis else extra == 0
+    for size, wanted in zip(tensor.shape[extra:], sizes.values(), strict=False):
+        fits = fits and (wanted is None or size == wanted)
+    if not fits:
+        axes = [*ellipsis, *(axis if size is None else f"{axis}={size}" for axis, size in sizes.items())]
+        raise ValueError(f"fused_gate_attention: {name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
+    if not tensor.is_floating_point():
+        raise TypeError(f"fused_gate_attention: {name} must be floating-point, got {tensor.dtype}")
+    if tensor.dtype != query.dtype and not torch.is_autocast_enabled(query.device.type):
+        raise TypeError(f"fused_gate_attention: {name} must have query's dtype {query.dtype}, got {tensor.dtype}")
+    return tensor
+
+
+def _checked_bias(name: str, given: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
+    bias = _tensor_beside(name, given, query)
+    if not (bias.is_floating_point() or bias.dtype == torch.bool):
+        raise TypeError(f"fused_gate_attention: {name} must be floating-point or bool, got {bias.dtype}")
+    pairs = zip(bias.shape[::-1], scores[::-1], strict=False)
+    if bias.dim() > len(scores) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"fused_gate_attention: {name} must broadcast to the scores' shape {list(scores)}, got {list(bias.shape)}"
+        )
+    return bias
