@@ -39,6 +39,8 @@ class Case:
     # The folder in tests/golden, and what turns a file's inputs and attributes into keywords.
     golden: str | None = None
     from_golden: Callable[[dict], dict] = field(default=lambda arguments: arguments)
+    # The same weight, stored as the transpose of the matrix that it stands for.
+    transpose: Callable = field(default=lambda name, weight: weight.mT.contiguous().mT)
     # Keywords that turn dropout on.
     dropout: Mapping | None = None
     # Where the derivative jumps, a 16-bit rounding can land on either side, so those gradients are not compared.

@@ -66,7 +66,7 @@ def test_transposed_weight_is_not_copied(case, device):
         return sum(torch.Size(event.input_shapes[0]).numel() in sizes for event in events)
 
     arguments = case.arguments(device, torch.float32, **MEDIUM)
-    transposed = {name: arguments[name].mT.contiguous().mT for name in case.weights}
+    transposed = {name: case.transpose(name, arguments[name]) for name in case.weights}
     assert copies(arguments | transposed) <= copies(arguments)
 
 

@@ -97,6 +97,12 @@ SIZES = st.fixed_dictionaries(
 )
 
 
+def transpose(name, weight):
+    """Heads and channels together are one side of the matrix, so it is the axis Q that moves."""
+    axis, place = (0, -1) if name == "gate_linear_weight" else (-1, 0)
+    return weight.movedim(axis, place).contiguous().movedim(place, axis)
+
+
 def mistake(name, change, message):
     return Mistake(lambda arguments: {name: change(arguments.get(name))}, f"fused_gate_attention: {name} {message}")
 
@@ -115,6 +121,7 @@ CASES = [
         sizes=SIZES,
         data="query",
         weights=("qkv_weight", "gate_linear_weight", "out_linear_weight"),
+        transpose=transpose,
         mistakes=[
             mistake("query", lambda x: x[0, 0], r"must have shape \[\.\.\., R, Q\], got \[8\]"),
             mistake("query", lambda x: x.long(), "must be floating-point, got torch.int64"),
