@@ -1,12 +1,13 @@
 """A custom-operator SDK for PyTorch, and fused operators built with it."""
 
-from fusedops import build, meta
+from fusedops import build, meta, nn
 from fusedops._version import __version__
 from fusedops.build import BuildError
 from fusedops.loading import load, load_inline, load_library
 from fusedops.meta import DeclarationError
 from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gate_attention import fused_gate_attention
+from fusedops.ops.gru import gru
 
 __all__ = [
     "BuildError",
@@ -15,8 +16,10 @@ __all__ = [
     "build",
     "fused_feedforward",
     "fused_gate_attention",
+    "gru",
     "load",
     "load_inline",
     "load_library",
     "meta",
+    "nn",
 ]

@@ -41,6 +41,8 @@ class Case:
     from_golden: Callable[[dict], dict] = field(default=lambda arguments: arguments)
     # The same weight, stored as the transpose of the matrix that it stands for.
     transpose: Callable = field(default=lambda name, weight: weight.mT.contiguous().mT)
+    # Whether the weights mean something only once flattened, so that a transposed one has to be copied.
+    flat_weights: bool = False
     # Keywords that turn dropout on.
     dropout: Mapping | None = None
     # Where the derivative jumps, a 16-bit rounding can land on either side, so those gradients are not compared.

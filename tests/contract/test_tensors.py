@@ -58,6 +58,9 @@ def test_gradient_of_sum(case, device):
 
 
 def test_transposed_weight_is_not_copied(case, device):
+    if case.flat_weights:
+        pytest.skip("the weight is not used as a matrix")
+
     def copies(arguments):
         sizes = {arguments[name].numel() for name in case.weights}
         with torch.no_grad(), torch.autograd.profiler.profile(record_shapes=True) as profile:

@@ -1,0 +1,40 @@
+// Schedules for the three layouts of rows, checked and placed on the operator's device.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "ops/gru/kernels.h"
+
+namespace fusedops::gru {
+
+// Owns the tables that its schedules point to.
+class Timetable {
+ public:
+  using Tensor = torch::stable::Tensor;
+
+  // [steps, sequences] rows. It has no tables, so a CUDA graph can capture it.
+  static Timetable dense(int64_t steps, int64_t sequences);
+
+  // The rows of `rows` as a PackedSequence holds them.
+  static Timetable packed(const Tensor& batch_sizes, int64_t sequences, const Tensor& rows);
+
+  // The rows of `rows`, one sequence after another.
+  static Timetable end_to_end(const Tensor& lengths, const Tensor& rows);
+
+  const Schedule& on_host() const { return host_; }
+  const Schedule& on_device() const { return device_; }
+
+ private:
+  int64_t* allocate_tables(int64_t size);
+  void upload(const Tensor& like);
+
+  Schedule host_;
+  Schedule device_;
+  std::optional<Tensor> host_tables_;
+  std::optional<Tensor> device_tables_;
+};
+
+}  // namespace fusedops::gru

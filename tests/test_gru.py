@@ -1,0 +1,180 @@
+"""What is particular to the GRU's kernels. tests/contract has the golden files, and what every operator promises."""
+
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import fusedops
+from fusedops.ops.gru import gru_formula, gru_layer_formula
+from tests.contract.case import convert
+from tests.contract.cases.gru import ACTIVATIONS, CASES, as_one_tensor
+from tests.contract.checks import assert_as_accurate_as_torch, assert_identical, assert_same, results, threads
+
+GRU, LAYER = CASES
+CELLS = {
+    "paddle": (GRU, {"is_reverse": True}),
+    "torch": (LAYER, {"packed": True}),
+    "torch_both_ways": (LAYER, {"packed": True, "directions": 2}),
+    "reset_before": (LAYER, {"reset_after": False}),
+}
+each_cell = pytest.mark.parametrize(("case", "options"), CELLS.values(), ids=CELLS.keys())
+
+
+@pytest.mark.parametrize(("activation", "gate_activation"), list(itertools.product(ACTIVATIONS, repeat=2)))
+def test_activations(activation, gate_activation, device):
+    arguments = GRU.arguments(
+        device, batch=3, length=2, width=19, activation=activation, gate_activation=gate_activation
+    )
+    arguments |= convert({name: arguments[name] / 3 for name in ("input", "weight")})  # unbounded gates can blow up
+    assert_as_accurate_as_torch(GRU, arguments)
+
+
+def test_relu_has_no_slope_at_zero(device):
+    input = torch.zeros(3, 6, device=device, requires_grad=True)
+    fusedops.gru(input, [3], torch.ones(2, 6, device=device), activation="relu").sum().backward()
+    assert not input.grad.any()
+
+
+@each_cell
+@pytest.mark.parametrize("length", [0, 1, 4])
+def test_formula(case, options, length):
+    formula = gru_formula if case is GRU else lambda **arguments: as_one_tensor(*gru_layer_formula(**arguments))
+    arguments = case.arguments(batch=5, length=length, **options)
+    assert_same(results(formula, arguments), results(case.function, arguments))
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [(0, 4, 0, 2), np.array([0, 4, 0, 2]), *(torch.tensor([0, 4, 0, 2], dtype=t) for t in (torch.int32, torch.uint8))],
+    ids=["tuple", "numpy", "int32", "uint8"],
+)
+def test_forms_of_lengths(lengths):
+    arguments = GRU.arguments(batch=4, length=2)
+    arguments |= convert({"input": arguments["input"][:6]}) | {"lengths": torch.tensor([0, 4, 0, 2])}
+    got = results(fusedops.gru, arguments | {"lengths": lengths})
+    assert_same(got, results(GRU.reference, arguments))
+    assert not got["h0"][[0, 2]].any()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "error", "message"),
+    [
+        ([7, -1], RuntimeError, "`lengths` must not be negative, got -1 at index 1"),
+        ([], RuntimeError, "`lengths` must sum to 6, the rows of `input`, got 0"),
+        ([2**63 - 1, 2**63 - 1, 8], RuntimeError, "`lengths` must sum to 6.* overflows"),
+        ([2**64 + 6], ValueError, "lengths must fit in 64 bits"),
+        ([3.0, 3.0], TypeError, "lengths must hold integers, got 3.0"),
+        ([True] * 6, TypeError, "lengths must hold integers, got True"),
+        (6, TypeError, "lengths must be a list"),
+        (torch.tensor([3.0, 3.0]), TypeError, "lengths must hold integers, got a tensor of torch.float32"),
+        (torch.tensor([[3, 3]]), RuntimeError, r"`lengths` must have shape \[N\]"),
+    ],
+)
+def test_wrong_lengths(lengths, error, message):
+    with pytest.raises(error, match=f"gru: .*{message}"):
+        fusedops.gru(torch.zeros(6, 3), lengths, torch.zeros(1, 3))
+
+
+def test_compiles_with_a_list_of_lengths():
+    compiled = torch.compile(fusedops.gru, fullgraph=True, backend="aot_eager")
+    for lengths in ([2, 4], [5, 1], [0, 6]):
+        arguments = GRU.arguments() | {"lengths": lengths}
+        assert_identical(compiled(**arguments), fusedops.gru(**arguments))
+
+
+def test_result_may_be_changed_in_place():
+    arguments = GRU.arguments()
+    got = results(lambda **given: fusedops.gru(**given).relu_(), arguments)
+    assert_same(got, results(lambda **given: GRU.reference(**given).relu(), arguments))
+
+
+@each_cell
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(
+    "sizes",
+    [{"batch": 2, "width": 210}, {"batch": 27, "width": 150}, {"batch": 205, "width": 20}],
+    ids=["team_splits_the_state", "teams_of_groups", "several_groups_for_each_thread"],
+)
+def test_ways_to_split_the_work(case, options, sizes, device):
+    arguments = case.arguments(device, length=4, **sizes | options)
+    expected = results(case.reference, arguments)
+    for count in (1, 2, 5):
+        with threads(count):
+            assert_same(results(case.function, arguments), expected)
+
+
+@each_cell
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("batch", [2, 70])
+def test_wide_half_weights(case, options, dtype, batch, device):
+    """A few sequences read the weights as they are, and many may go through torch's product."""
+    assert_as_accurate_as_torch(case, case.arguments(device, dtype, batch=batch, length=3, width=300, **options))
+
+
+def test_teams_finish_with_more_threads_than_cores():
+    arguments = GRU.arguments(dtype=torch.float32, batch=1, length=50, width=256)
+
+    def run(count):
+        with threads(count), torch.no_grad():
+            return fusedops.gru(**arguments)
+
+    expected = run(1)
+    with threads(4), ThreadPoolExecutor(3) as pool:
+        assert_identical(list(pool.map(run, [4] * 6)), [expected] * 6)
+
+
+@each_cell
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [
+        (torch.float32, {"batch": 14, "length": 3, "width": 36}),
+        (torch.float64, {"batch": 5, "length": 2, "width": 100}),
+        (torch.float64, {"batch": 1, "length": 2, "width": 350}),
+        (torch.bfloat16, {"batch": 3, "length": 2, "width": 515}),
+        (torch.float16, {"batch": 2, "length": 2, "width": 515}),
+    ],
+    ids=["full_blocks", "weights_partly_on_chip", "step_by_step", "step_by_step_bfloat16", "step_by_step_float16"],
+)
+def test_cuda_paths(case, options, dtype, sizes, backend, device):
+    if backend.device != "cuda":
+        pytest.skip("the CPU's paths have their own tests")
+    assert_as_accurate_as_torch(case, case.arguments(device, dtype, **sizes | options))
+
+
+def test_long_sequence(device):
+    assert_as_accurate_as_torch(GRU, GRU.arguments(device, torch.float32, batch=2, length=300, width=4))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_reverse": True, "origin_mode": True, "activation": "identity"}],
+    ids=["default", "options"],
+)
+def test_onnx(options):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    arguments = GRU.arguments(dtype=torch.float32, batch=3, length=4, **options)
+    function = functools.partial(fusedops.gru, **{name: arguments[name] for name in ("weight", "bias", *options)})
+
+    class Model(torch.nn.Module):
+        def forward(self, input, lengths, h0):
+            return function(input, lengths, h0=h0)
+
+    names = ("input", "lengths", "h0")
+    program = torch.onnx.export(
+        Model().eval(),
+        tuple(arguments[name].detach() for name in names),
+        dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}] * 3,
+        verbose=False,
+    )
+    assert [node.op_type for node in program.model_proto.graph.node].count("GRU") == 1
+    other = GRU.arguments(dtype=torch.float32, batch=5, length=7)
+    feed = {name: other[name].detach() for name in names}
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    (got,) = session.run(None, {name: value.numpy() for name, value in feed.items()})
+    torch.testing.assert_close(torch.from_numpy(got), Model()(**feed), atol=1e-4, rtol=1e-4)
