@@ -156,21 +156,25 @@ def test_one_long_head_is_shared_among_threads(thread_count, device):
         assert_identical(results(fused_gate_attention, arguments), results(fused_gate_attention, arguments))
 
 
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
-def test_rows_in_several_chunks(dtype, device):
-    """The last chunk is ragged, and chunks straddle the axis along which the pair bias varies."""
-    if device.type == "cuda":
-        pytest.skip("a chunk on a real GPU is hundreds of megabytes")
-    head_width = 2048 // DTYPES[dtype].itemsize
-    arguments = CASE.arguments(device, DTYPES[dtype], batch=33, length=20, width=4, heads=1, head_width=head_width)
+def chunked_arguments(device, dtype, heads):
+    """On one thread or the emulator, the last chunk is ragged and chunks straddle the pair bias's first axis."""
+    arguments = CASE.arguments(device, dtype, batch=33, length=32, width=4, heads=heads, head_width=32)
     for name in ("query", "attn_mask"):
         arguments[name] = arguments[name].detach().unflatten(0, (3, 11)).requires_grad_()
-    arguments["nonbatched_bias"] = random_bias((3, 1, 1, 20, 20), device, DTYPES[dtype])
+    return arguments | {"nonbatched_bias": random_bias((3, 1, 1, 32, 32), device, dtype)}
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize(("dtype", "heads"), [("float64", 4), ("bfloat16", 16)])
+def test_training_in_several_chunks(dtype, heads, device):
     with threads(1):
-        assert_as_accurate_as_torch(CASE, arguments)
-        with torch.no_grad():
-            out = fused_gate_attention(**arguments)
-        torch.testing.assert_close(out, fused_gate_attention(**arguments))
+        assert_as_accurate_as_torch(CASE, chunked_arguments(device, DTYPES[dtype], heads))
+
+
+def test_inference_in_several_chunks(device):
+    arguments = chunked_arguments(device, torch.float64, heads=5)
+    with threads(1), torch.no_grad():
+        assert_same(fused_gate_attention(**arguments), reference(**arguments))
 
 
 def test_each_gradient_alone(device):
