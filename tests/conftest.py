@@ -37,16 +37,20 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "cpu_kernels: run on the CPU's instruction sets, and not on CUDA or its emulator"
     )
+    config.addinivalue_line("markers", "cuda_kernels: run on CUDA and its emulator alone")
+    config.addinivalue_line("markers", "on_backend: given to every test that takes `backend` or `device`")
     chosen_backends(config)
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         backends = chosen_backends(metafunc.config)
-        if metafunc.definition.get_closest_marker("cpu_kernels"):
-            backends = [backend for backend in backends if backend.device == "cpu"]
+        for device in ("cpu", "cuda"):
+            if metafunc.definition.get_closest_marker(f"{device}_kernels"):
+                backends = [backend for backend in backends if backend.device == device]
+        parameters = [pytest.param(backend, id=backend.name, marks=pytest.mark.on_backend) for backend in backends]
         # The scope groups a module's tests by back end, so that libraries are seldom swapped.
-        metafunc.parametrize("backend", backends, ids=lambda backend: backend.name, indirect=True, scope="module")
+        metafunc.parametrize("backend", parameters, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,64 @@
+"""Valid calls of every built-in op, grad ops included, for the tests that spoil or repeat them."""
+
+import os
+from functools import partial
+
+import torch
+
+from fusedops.ops import _builtin
+from tests.contract.case import all_cases, convert
+from tests.contract.checks import results
+from tests.op_calls import RecordCalls
+
+# scripts/check_memory.py sets this. The ordinary suite runs the same tests, briefly.
+THOROUGH = bool(os.environ.get("FUSEDOPS_THOROUGH_TESTS"))
+
+KERNEL_OPS = {
+    kernel.op._opname: kernel.op
+    for library in _builtin._builtins.values()
+    for operator in library.operators.values()
+    for kernel in operator.kernel.chain()
+}
+
+
+def _add_norm_arguments(device, dtype):
+    shapes = {"x": (3, 10), "bias": (10,), "residual": (3, 10), "ln_scale": (10,), "ln_bias": (10,)}
+    tensors = convert({name: torch.randn(shape) for name, shape in shapes.items()}, device, dtype)
+    return tensors | {"seed": torch.tensor(7, device=device), "dropout_rate": 0.5, "ln": True}
+
+
+def _case_arguments(case, options, device, dtype):
+    return case.arguments(device, dtype, **options) | dict(case.dropout or {})
+
+
+def _examples():
+    yield torch.ops.fusedops.dropout_add_norm, _add_norm_arguments
+    for case in all_cases():
+        yield from ((case.function, partial(_case_arguments, case, options)) for options in case.variants.values())
+
+
+def valid_calls(op, device):
+    """Every argument of each call of `op` that the examples make."""
+    calls = []
+    for function, make in _examples():
+        if _reaches(function, make, op):
+            for dtype in (torch.float32, torch.bfloat16):
+                calls += [_arguments(call) for call in _record(function, make(device, dtype)) if call.op is op]
+    assert calls, f"no contract case calls {op}: add an example of it here"
+    return calls
+
+
+def _reaches(function, make, op):
+    """On meta tensors, so that no other operator's library is built."""
+    return any(call.op is op for call in _record(function, make("meta", torch.float32)))
+
+
+def _record(function, arguments):
+    with RecordCalls() as record:
+        results(function, arguments)
+    return record.calls
+
+
+def _arguments(call):
+    # The dispatcher leaves out trailing arguments that have their default value.
+    return [*call.args, *(argument.default_value for argument in call.op._schema.arguments[len(call.args) :])]
