@@ -7,6 +7,7 @@
 // From torch 2.13 on, the text of an error that a stable-ABI call swallowed. Null before that.
 extern "C" __attribute__((weak, visibility("default"))) const char* torch_exception_get_what_without_backtrace();
 
+FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops::detail {
 
 // Calls the author's function with `arguments`, and fills one Value for each tensor slot that it returns.
@@ -328,3 +329,4 @@ __attribute__((noinline)) inline void call_kernel(const Plan& plan, Invoker invo
 }
 
 }  // namespace fusedops::detail
+FUSEDOPS_END_WRAPPER

@@ -5,6 +5,7 @@
 
 #include <initializer_list>
 
+FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops {
 
 // A tensor argument or result: "name" or "name: dtype[shape]", inside any markers.
@@ -114,6 +115,7 @@ class Statement {
 
 }  // namespace detail
 }  // namespace fusedops
+FUSEDOPS_END_WRAPPER
 
 #define FUSEDOPS_DETAIL_STATEMENT(kind, name, id)                               \
   namespace {                                                                   \

@@ -6,6 +6,7 @@
 #include <cstdarg>
 #include <cstdio>
 
+FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops::detail {
 
 // printf, since a chain of std::string additions for each message costs every plugin build time.
@@ -220,3 +221,4 @@ class Matcher {
 };
 
 }  // namespace fusedops::detail
+FUSEDOPS_END_WRAPPER

@@ -9,6 +9,18 @@
 // For code that runs at load or on an error: optimising it would only add to every plugin's build time.
 #define FUSEDOPS_COLD __attribute__((cold, noinline))
 
+// Between these, code is optimised for size. The wrapper runs once a call, not once an element, and at -O3 it would
+// take longer to compile than the rest of a small plugin. kernel.h and support.h stay outside: an author's code
+// could be inlined into them.
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__clang__) && !defined(__CUDACC__)
+#define FUSEDOPS_BEGIN_WRAPPER _Pragma("GCC push_options") _Pragma("GCC optimize(\"Os\")")
+#define FUSEDOPS_END_WRAPPER _Pragma("GCC pop_options")
+#else
+#define FUSEDOPS_BEGIN_WRAPPER
+#define FUSEDOPS_END_WRAPPER
+#endif
+
+FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops::detail {
 
 // How a dispatcher argument is boxed.
@@ -108,3 +120,4 @@ struct PlanReader {
 };
 
 }  // namespace fusedops::detail
+FUSEDOPS_END_WRAPPER

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
+FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops::detail {
 
 // One argument or result, of any kind, so that the checks are compiled once and not for each kernel.
@@ -206,3 +207,4 @@ struct Codec<std::optional<T>, std::enable_if_t<Codec<T>::kStores>> : SlotCodec 
 };
 
 }  // namespace fusedops::detail
+FUSEDOPS_END_WRAPPER
