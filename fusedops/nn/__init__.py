@@ -1,5 +1,8 @@
 """Drop-in layers on the fused operators."""
 
+from fusedops.nn.feedforward import FeedForward
+from fusedops.nn.gate_attention import GateAttention
 from fusedops.nn.gru import GRU
+from fusedops.nn.transformer import TransformerDecoderLayer, TransformerEncoderLayer
 
-__all__ = ["GRU"]
+__all__ = ["GRU", "FeedForward", "GateAttention", "TransformerDecoderLayer", "TransformerEncoderLayer"]

@@ -34,24 +34,26 @@ def formula(
 ) -> Tensor:
     """`gate_attention` in ordinary torch ops."""
     source = query if key is None else key
-    head_width = query_weight.shape[0] // num_heads
+    q = F.linear(query, query_weight, query_bias)
+    k = F.linear(source, key_weight, key_bias)
+    v = F.linear(source, value_weight, value_bias)
+    attended = attend(q, k, v, (*score_masks, *score_biases), num_heads)
+    if gate_weight is not None:
+        attended = attended * F.linear(query, gate_weight, gate_bias).sigmoid()
+    return F.linear(attended, out_weight, out_bias)
 
-    def heads(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias).unflatten(-1, (num_heads, head_width)).transpose(-2, -3)
 
-    q = heads(query, query_weight, query_bias)
-    k = heads(source, key_weight, key_bias)
-    v = heads(source, value_weight, value_bias)
+def attend(q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], num_heads: int) -> Tensor:
+    """The formula between the projections: q and the result are [..., R, H * C], and k and v are [..., K, H * C]."""
+    head_width = q.shape[-1] // num_heads
+    q, k, v = (x.unflatten(-1, (num_heads, head_width)).transpose(-2, -3) for x in (q, k, v))
     scores = (q / math.sqrt(head_width)) @ k.transpose(-1, -2)
-    for bias in (*score_masks, *score_biases):
+    for bias in biases:
         scores = scores + (torch.where(bias, 0.0, -math.inf).to(scores.dtype) if bias.dtype == torch.bool else bias)
     # A row with no visible key attends to nothing. It is cleared before the softmax too, so no NaN meets a gradient.
     blind = (scores == -math.inf).all(-1, keepdim=True)
     attention = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
-    attended = (attention.to(v.dtype) @ v).transpose(-2, -3).flatten(-2)
-    if gate_weight is not None:
-        attended = attended * F.linear(query, gate_weight, gate_bias).sigmoid()
-    return F.linear(attended, out_weight, out_bias)
+    return (attention.to(v.dtype) @ v).transpose(-2, -3).flatten(-2)
 
 
 def _infer(

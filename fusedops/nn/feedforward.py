@@ -1,0 +1,77 @@
+"""The feed-forward half of a transformer layer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.nn._feedforward_block import FeedForwardBlock
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": nn.ReLU,
+    "gelu": nn.GELU,
+    "gelu_tanh": functools.partial(nn.GELU, approximate="tanh"),
+    "silu": nn.SiLU,
+}
+
+
+class FeedForward(nn.Module):
+    """The second half of `torch.nn.TransformerEncoderLayer`, with its arguments and its names for the children::
+
+        y   = dropout2(linear2(dropout(activation(linear1(norm2(x) if norm_first else x)))))
+        out = x + y if norm_first else norm2(x + y)
+
+    Args:
+        activation: "relu", "gelu", "gelu_tanh" or "silu", or a function or module. Only those four are fused.
+        layer_norm: False leaves out `norm2`.
+        add_residual: False leaves out `x +`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        layer_norm_eps: float = 1e-5,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        layer_norm: bool = True,
+        add_residual: bool = True,
+    ) -> None:
+        if not callable(activation) and activation not in list(_ACTIVATIONS):
+            raise ValueError(
+                f"FeedForward: activation must be callable or one of {list(_ACTIVATIONS)}, got {activation!r}"
+            )
+        super().__init__()
+        options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
+        self.linear1 = nn.Linear(d_model, dim_feedforward, **options)
+        self.activation = _ACTIVATIONS[activation]() if isinstance(activation, str) else activation
+        self.dropout = nn.Dropout(dropout)
+        self.linear2 = nn.Linear(dim_feedforward, d_model, **options)
+        self.dropout2 = nn.Dropout(dropout)
+        self.norm2 = nn.LayerNorm(d_model, layer_norm_eps, **options) if layer_norm else None
+        self.norm_first = norm_first
+        self.add_residual = add_residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm = None if self.norm2 is None else "norm2"
+        block = FeedForwardBlock(
+            "linear1", "linear2", "activation", "dropout", "dropout2", norm, self.norm_first, self.add_residual
+        )
+        out = block.try_fused(self, x)
+        return self._unfused(x) if out is None else out
+
+    def _unfused(self, x: Tensor) -> Tensor:
+        a = self.norm2(x) if self.norm2 is not None and self.norm_first else x
+        y = self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(a)))))
+        z = x + y if self.add_residual else y
+        return self.norm2(z) if self.norm2 is not None and not self.norm_first else z
+
+    def extra_repr(self) -> str:
+        return f"norm_first={self.norm_first}, add_residual={self.add_residual}"

@@ -1,0 +1,97 @@
+"""A drop-in for the gated attention of OpenFold, OpenFold3, Protenix and ESMFold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.nn._attention_block import try_fused, unknown_option
+from fusedops.ops.gate_attention import attend
+
+
+class GateAttention(nn.Module):
+    """OpenFold's `Attention` and `EsmFoldAttention`, with the same arguments, parameters and results.
+
+    Args:
+        c_q, c_k, c_v: the widths of the inputs. Keys and values both come from `kv_x`, so c_k equals c_v.
+        c_hidden: the width of one head.
+        gating: whether there is a `linear_g`.
+        q_bias, k_bias, v_bias, g_bias, o_bias: whether that linear layer has a bias. The defaults are OpenFold's.
+    """
+
+    def __init__(
+        self,
+        c_q: int,
+        c_k: int,
+        c_v: int,
+        c_hidden: int,
+        no_heads: int,
+        gating: bool = True,
+        *,
+        q_bias: bool = False,
+        k_bias: bool = False,
+        v_bias: bool = False,
+        g_bias: bool = True,
+        o_bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if c_k != c_v:
+            raise ValueError(f"GateAttention: c_k and c_v are both the width of kv_x, got {c_k} and {c_v}")
+        if c_hidden < 1 or no_heads < 1:
+            raise ValueError(f"GateAttention: c_hidden and no_heads must be positive, got {c_hidden} and {no_heads}")
+        super().__init__()
+        self.c_q, self.c_k, self.c_v, self.c_hidden, self.no_heads = c_q, c_k, c_v, c_hidden, no_heads
+        self.gating = gating
+        width = c_hidden * no_heads
+        self.linear_q = nn.Linear(c_q, width, q_bias, device, dtype)
+        self.linear_k = nn.Linear(c_k, width, k_bias, device, dtype)
+        self.linear_v = nn.Linear(c_v, width, v_bias, device, dtype)
+        self.linear_o = nn.Linear(width, c_q, o_bias, device, dtype)
+        self.linear_g = nn.Linear(c_q, width, g_bias, device, dtype) if gating else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """AlphaFold's initialisation: the gate starts mostly open, and the layer's output at zero."""
+        for linear in (self.linear_q, self.linear_k, self.linear_v):
+            nn.init.xavier_uniform_(linear.weight)
+            _fill(linear.bias, 0.0)
+        _fill(self.linear_o.weight, 0.0)
+        _fill(self.linear_o.bias, 0.0)
+        if self.linear_g is not None:
+            _fill(self.linear_g.weight, 0.0)
+            _fill(self.linear_g.bias, 1.0)
+
+    def forward(
+        self, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor] | None = None, **kernel_options: Any
+    ) -> Tensor:
+        """Attends from q_x [*, Q, c_q] to kv_x [*, K, c_k], and returns [*, Q, c_q].
+
+        Args:
+            biases: tensors that broadcast to the scores, [*, H, Q, K]. A boolean one is a mask: True keeps a key.
+            kernel_options: `use_lma` and the like, with which the replaced classes choose a kernel. They are ignored.
+        """
+        if option := unknown_option(kernel_options):
+            raise TypeError(f"GateAttention: `{option}` is not supported; masks and biases go in `biases`")
+        if isinstance(biases, Tensor):
+            raise TypeError("GateAttention: biases must be a list of tensors, got one tensor")
+        for name, x, width in (("q_x", q_x, self.c_q), ("kv_x", kv_x, self.c_k)):
+            if x.dim() < 2 or x.shape[-1] != width:
+                raise ValueError(f"GateAttention: {name} must have shape [*, length, {width}], got {list(x.shape)}")
+        out = try_fused(self, q_x, kv_x, biases or (), self.no_heads)
+        return self._unfused(q_x, kv_x, biases or ()) if out is None else out
+
+    def _unfused(self, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor]) -> Tensor:
+        attended = attend(self.linear_q(q_x), self.linear_k(kv_x), self.linear_v(kv_x), biases, self.no_heads)
+        if self.linear_g is not None:
+            attended = attended * self.linear_g(q_x).sigmoid()
+        return self.linear_o(attended)
+
+    def extra_repr(self) -> str:
+        return f"c_hidden={self.c_hidden}, no_heads={self.no_heads}"
+
+
+def _fill(parameter: Tensor | None, value: float) -> None:
+    if parameter is not None:
+        nn.init.constant_(parameter, value)
