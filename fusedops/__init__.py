@@ -1,6 +1,6 @@
 """A custom-operator SDK for PyTorch, and fused operators built with it."""
 
-from fusedops import build, meta, nn
+from fusedops import build, composite, meta, nn, testing
 from fusedops._version import __version__
 from fusedops.build import BuildError
 from fusedops.loading import load, load_inline, load_library
@@ -15,6 +15,7 @@ __all__ = [
     "DeclarationError",
     "__version__",
     "build",
+    "composite",
     "fused_feedforward",
     "fused_gate_attention",
     "gru",
@@ -24,5 +25,6 @@ __all__ = [
     "meta",
     "nn",
     "patch",
+    "testing",
     "unpatch",
 ]

@@ -1,0 +1,50 @@
+"""`python -m fusedops`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fusedops._version import __version__
+from fusedops.build import BuildError
+from fusedops.cli import cache, doctor, inspect, new
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m fusedops", description="Tools for the authors of operators.")
+    parser.add_argument("--version", action="version", version=f"fusedops {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    command = add("new", "write an installable op package, with CPU and CUDA kernels, a gradient and a test")
+    command.add_argument("folder", metavar="NAME", type=Path, help="the folder to make, which also names the op")
+    command.set_defaults(run=lambda options: new.run(options.folder))
+
+    command = add("inspect", "print the ops and signatures of a built library")
+    command.add_argument("path", metavar="PATH", type=Path, help="a library, such as `ops.path`")
+    command.set_defaults(run=lambda options: inspect.run(options.path))
+
+    command = add("doctor", "report on torch, the compiler, CUDA, the instruction set and the cache, and what to fix")
+    command.add_argument("--check", action="store_true", help="also compare each built-in kernel with its formula")
+    command.set_defaults(run=lambda options: doctor.run(check_kernels=options.check))
+
+    command = add("cache", "list or clear the cached builds")
+    command.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
+    command.set_defaults(run=lambda options: cache.clear() if options.action == "clear" else cache.show())
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status. A command returns False, or raises, if it has failed."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if "run" not in options:
+        parser.print_help()
+        return 2
+    try:
+        return 1 if options.run(options) is False else 0
+    except (BuildError, OSError, ValueError) as error:
+        print(f"fusedops: {error}", file=sys.stderr)
+        return 1
