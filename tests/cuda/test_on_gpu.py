@@ -18,11 +18,6 @@ def for_each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
-def is_dense(case):
-    """Lengths live on the host, and a captured graph could not follow them."""
-    return not any(torch.is_tensor(value) and not value.is_floating_point() for value in case.make().values())
-
-
 def step(case, arguments):
     """A forward and a backward that bring nothing from the host."""
     out = case.function(**arguments)
@@ -64,7 +59,7 @@ def test_work_goes_to_the_current_stream(case):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@for_each([case for case in CASES if is_dense(case)])
+@for_each(CASES)
 def test_a_step_replays_from_a_cuda_graph(case, dtype):
     """Capture fails if anything waits for the device."""
     arguments = case.arguments("cuda", DTYPES[dtype], **MEDIUM)

@@ -6,15 +6,15 @@ import hashlib
 import subprocess
 from pathlib import Path
 
-import pytest
-
 from fusedops.build import BuildError, cache, toolchain
-from fusedops.ops._sources import CSRC, CUDA, Backend
+from fusedops.ops._sources import AVX2, CSRC, CUDA, Backend, runnable_cpu_backends
 
 HERE = Path(__file__).resolve().parent
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}")
 # The thread sanitizer's hooks are the emulator's own (src/memory.cpp), so this flag must not reach the linker.
 _KERNEL_FLAGS = ("-xc++", "-fsanitize=thread", "-fno-strict-aliasing", *CUDA.cuda_cflags)
+# Like nvcc, fuse products into sums.
+_KERNEL_FLAGS += ("-ffp-contract=fast", *["-mfma"] * (AVX2 in runnable_cpu_backends()))
 
 
 class _Emulated(Backend):
@@ -23,8 +23,6 @@ class _Emulated(Backend):
     tensor_device = "cpu"
 
     def recipe(self, name, sources):
-        if not any(path.suffix == ".cu" and path.parent.name != "common" for path in sources):
-            pytest.skip(f"{name} has no CUDA kernels")
         host = super().recipe(name, tuple(path for path in sources if path.suffix != ".cu"))
         objects = _objects(path for path in sources if path.suffix == ".cu")
         return dataclasses.replace(host, ldflags=(*host.ldflags, *map(str, objects)))

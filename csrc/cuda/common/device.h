@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace fusedops::cuda {
 
@@ -12,6 +13,8 @@ struct DeviceLimits {
 
 DeviceLimits device_limits();
 
-void fill_zero(void* address, size_t bytes, void* stream);
+// Copies a table from the host as the arguments of kernels. A memcpy from pageable memory may wait for the stream, and
+// in a CUDA graph would read the host's memory again at each replay.
+void upload(int64_t* destination, const int64_t* source, int64_t count, void* stream);
 
 }  // namespace fusedops::cuda

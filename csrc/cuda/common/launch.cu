@@ -1,5 +1,6 @@
 #include "cuda/common/launch.cuh"
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 #include <stdexcept>
@@ -12,6 +13,19 @@ template <class... Values>
   char text[768];
   snprintf(text, sizeof(text), format, values...);
   throw std::runtime_error(text);
+}
+
+constexpr int kPieceSize = 480;  // whole warps, within the 4 KiB of a kernel's arguments
+
+struct Piece {
+  int64_t count;
+  int64_t values[kPieceSize];
+};
+
+__global__ void __launch_bounds__(kPieceSize) upload_kernel(int64_t* destination, const __grid_constant__ Piece piece) {
+  if (threadIdx.x < piece.count) {
+    destination[threadIdx.x] = piece.values[threadIdx.x];
+  }
 }
 
 }  // namespace
@@ -33,9 +47,12 @@ DeviceLimits device_limits() {
   return {multiprocessors, static_cast<size_t>(shared_bytes)};
 }
 
-void fill_zero(void* address, size_t bytes, void* stream) {
-  if (bytes > 0) {
-    check(cudaMemsetAsync(address, 0, bytes, static_cast<cudaStream_t>(stream)), "fill_zero");
+void upload(int64_t* destination, const int64_t* source, int64_t count, void* stream) {
+  for (int64_t first = 0; first < count; first += kPieceSize) {
+    Piece piece = {};
+    piece.count = std::min<int64_t>(count - first, kPieceSize);
+    std::copy_n(source + first, piece.count, piece.values);
+    launch({"upload", {1}, kPieceSize, 0, stream}, upload_kernel, destination + first, piece);
   }
 }
 

@@ -84,7 +84,8 @@ struct RowNorm {
     });
     cuda::block_sum(sum, cuda::shared_memory<A>());
     inverse_cols = 1 / static_cast<A>(cols);
-    rough_mean = mean(sum[0]);
+    // nvcc could fuse a product into some later subtractions and not others, which would then disagree on the mean.
+    rough_mean = sum[0] / static_cast<A>(cols);
   }
 
   // Zero past the end of the row.

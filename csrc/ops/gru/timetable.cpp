@@ -5,6 +5,12 @@
 #include <algorithm>
 #include <numeric>
 
+#ifdef FUSEDOPS_BACKEND_CUDA
+#include <fusedops/detail/support.h>
+
+#include "cuda/common/device.h"
+#endif
+
 namespace fusedops::gru {
 namespace {
 
@@ -82,19 +88,17 @@ int64_t* Timetable::allocate_tables(int64_t size) {
   return static_cast<int64_t*>(host_tables_->data_ptr());
 }
 
-void Timetable::upload(const Tensor& like) {
+void Timetable::upload([[maybe_unused]] const Tensor& like) {
   device_ = host_;
-  if (like.is_cpu()) {
-    return;
-  }
-  // A copy from pageable memory has left the source by the time it returns, and does not wait for the stream.
+#ifdef FUSEDOPS_BACKEND_CUDA
   device_tables_ = torch::stable::new_empty(like, {host_tables_->numel()}, torch::headeronly::ScalarType::Long);
-  torch::stable::copy_(*device_tables_, *host_tables_, /*non_blocking=*/true);
   const auto* const from = static_cast<const int64_t*>(host_tables_->const_data_ptr());
-  const auto* const to = static_cast<const int64_t*>(device_tables_->const_data_ptr());
+  auto* const to = static_cast<int64_t*>(device_tables_->data_ptr());
+  cuda::upload(to, from, host_tables_->numel(), current_stream());
   for (const int64_t** table : {&device_.batch_sizes, &device_.step_rows, &device_.sequence_rows, &device_.origins}) {
     *table = *table ? to + (*table - from) : nullptr;
   }
+#endif
 }
 
 }  // namespace fusedops::gru

@@ -15,7 +15,7 @@ class Timetable {
  public:
   using Tensor = torch::stable::Tensor;
 
-  // [steps, sequences] rows. It has no tables, so a CUDA graph can capture it.
+  // [steps, sequences] rows, which need no tables.
   static Timetable dense(int64_t steps, int64_t sequences);
 
   // The rows of `rows` as a PackedSequence holds them.

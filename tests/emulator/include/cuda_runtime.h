@@ -96,7 +96,9 @@ inline float __uint_as_float(unsigned bits) { return emulator::reinterpret<float
 inline unsigned __float_as_uint(float value) { return emulator::reinterpret<unsigned>(value); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned>((uint64_t{a} * b) >> 32); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+// The hardware's special function units may be wrong in the last place, though not where the result is a power of 2.
+inline float approximate(float exact) { return __uint_as_float(__float_as_uint(exact) & ~1u); }
+inline float rsqrtf(float x) { return approximate(1.0f / sqrtf(x)); }
 inline float rsqrt(float x) { return rsqrtf(x); }
 inline double rsqrt(double x) { return 1.0 / sqrt(x); }
 
@@ -129,7 +131,6 @@ const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError();
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
-cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream);
 
 namespace emulator {
 

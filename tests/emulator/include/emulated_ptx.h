@@ -34,8 +34,8 @@ inline void store_vector(void* destination, const uint32_t (&words)[4]) {
 
 // The hardware flushes denormals in these.
 inline float flush_denormal(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0.0f, x) : x; }
-inline float exp2(float x) { return flush_denormal(exp2f(x)); }
-inline float reciprocal(float x) { return flush_denormal(1.0f / flush_denormal(x)); }
+inline float exp2(float x) { return flush_denormal(approximate(exp2f(x))); }
+inline float reciprocal(float x) { return flush_denormal(approximate(1.0f / flush_denormal(x))); }
 
 void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 void mma_float16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);

@@ -79,8 +79,3 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
       attribute == cudaDevAttrMultiProcessorCount ? emulator::kMultiprocessors : emulator::shared_bytes_per_block();
   return cudaSuccess;
 }
-
-cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t) {
-  std::memset(address, value, bytes);
-  return cudaSuccess;
-}
