@@ -44,7 +44,9 @@ def prebuilt_kernels() -> dict[str, Any]:
 
     backends = [*_sources.buildable_cpu_backends(), *([_sources.CUDA] if cuda.is_wanted() else [])]
     extensions = [
-        extension_for(f"fusedops.ops.prebuilt.{name}_{backend.name}", _sources.recipe_for(name, backend))
+        extension_for(
+            f"fusedops.ops.prebuilt.{_sources.prebuilt_name(name, backend)}", _sources.recipe_for(name, backend)
+        )
         for name in _sources.operator_names()
         for backend in backends
     ]

@@ -26,9 +26,9 @@ def architecture_flags(oldest: float = 0) -> list[str]:
 
     torch would add these itself, but not if any other flag contains "arch", as a path through "research" does.
     """
-    names = _listed_architectures() or [
-        "{}.{}".format(*torch.cuda.get_device_capability(index)) for index in range(torch.cuda.device_count())
-    ]
+    if torch.version.hip:
+        raise BuildError("this torch is built for AMD's ROCm, and CUDA kernels need an NVIDIA GPU")
+    names = _listed_architectures() or [f"{major}.{minor}" for major, minor in _capabilities()]
     if not names:
         raise BuildError("there is no GPU to compile for: set TORCH_CUDA_ARCH_LIST, such as to '8.0;9.0'")
     flags: set[str] = set()
@@ -44,9 +44,31 @@ def architecture_flags(oldest: float = 0) -> list[str]:
     return sorted(flags)
 
 
+def build_tag(oldest: float) -> str:
+    """What a library built here can run on, for its file name: "cuda13_sm_80_sm_90"."""
+    return "_".join([f"cuda{_torch_major()}", *(flag.rpartition("=")[2] for flag in architecture_flags(oldest))])
+
+
+def can_run(tag: str) -> bool:
+    """Whether a library with this `build_tag` has torch's CUDA runtime, and code for every visible GPU.
+
+    Machine code also runs on later GPUs of its major version, and PTX on all later ones, unless it has a suffix.
+    """
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", tag)
+
+    def serves(gpu: tuple[int, int], kind: str, major: str, minor: str, suffix: str) -> bool:
+        target = int(major), int(minor)
+        if suffix == "a":
+            return gpu == target
+        return gpu >= target and (gpu[0] == target[0] or (kind == "compute" and not suffix))
+
+    covered = all(any(serves(gpu, *target) for target in targets) for gpu in _capabilities())
+    return covered and f"cuda{_torch_major()}_" in tag
+
+
 def find_home() -> Path:
     """The first toolkit of torch's major CUDA version. With another, a library would need a second CUDA runtime."""
-    major = int((torch.version.cuda or "0").partition(".")[0])
+    major = _torch_major()
     others: dict[str, None] = {}
     for home in _candidate_homes():
         header = home / "include" / "cuda_runtime_api.h"
@@ -82,6 +104,14 @@ def _folder_with_link(library: Path) -> "tempfile.TemporaryDirectory[str]":
     folder = tempfile.TemporaryDirectory(prefix="fusedops-")
     Path(folder.name, "libcudart.so").symlink_to(library)
     return folder
+
+
+def _torch_major() -> int:
+    return int((torch.version.cuda or "0").partition(".")[0])
+
+
+def _capabilities() -> list[tuple[int, int]]:
+    return [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
 
 
 def _listed_architectures() -> list[str]:

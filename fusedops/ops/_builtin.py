@@ -87,8 +87,7 @@ def builtin(name: str) -> Ops:
 
 def library_path(name: str, backend: Backend) -> Path:
     """The wheel's library if it has one, and otherwise one compiled for this machine."""
-    shipped = backend in (*_sources.buildable_cpu_backends(), _sources.CUDA)
-    if shipped and (prebuilt := _sources.prebuilt_path(name, backend)).is_file():
+    if prebuilt := _sources.find_prebuilt(name, backend):
         return prebuilt
     notice = f"fusedops: compiling {name} for {backend.name}; this happens once"
     try:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from fusedops.build import cuda
 from fusedops.build.recipe import Recipe
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -85,5 +86,13 @@ def recipe_for(operator: str, backend: Backend) -> Recipe:
     return backend.recipe(f"fusedops_{operator}_{backend.name}", tuple(sources))
 
 
-def prebuilt_path(operator: str, backend: Backend) -> Path:
-    return PREBUILT / f"{operator}_{backend.name}.abi3.so"
+def prebuilt_name(operator: str, backend: Backend) -> str:
+    return f"{operator}_{cuda.build_tag(OLDEST_GPU) if backend == CUDA else backend.name}"
+
+
+def find_prebuilt(operator: str, backend: Backend) -> Path | None:
+    """The wheel's library, if it has one that can run here."""
+    if backend == CUDA:
+        return next((path for path in PREBUILT.glob(f"{operator}_cuda*.so") if cuda.can_run(path.name)), None)
+    path = PREBUILT / f"{prebuilt_name(operator, backend)}.abi3.so"
+    return path if backend in buildable_cpu_backends() and path.is_file() else None

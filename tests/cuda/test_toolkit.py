@@ -18,11 +18,12 @@ def toolkit(folder, major):
 
 
 @pytest.fixture
-def gpus(monkeypatch):
+def gpus(monkeypatch, tmp_path):
     """The compute capabilities of a machine with a CUDA 13 torch."""
     capabilities = [(9, 0)]
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(_sources, "PREBUILT", tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", capabilities.__len__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
     return capabilities
@@ -81,6 +82,35 @@ def test_a_gpu_too_old_for_the_built_in_kernels_is_told_so(gpus):
     gpus[:] = [(7, 5)]
     with pytest.raises(BuildError, match=r"(?s)capability 8.0 or more, got 7.5.*FUSEDOPS_USE_FORMULA=cuda"):
         _builtin.library_path("feedforward", _sources.CUDA)
+
+
+def test_an_amd_gpu_is_not_told_to_install_nvcc(gpus, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(BuildError, match=r"(?s)ROCm.*FUSEDOPS_USE_FORMULA=cuda"):
+        _builtin.library_path("feedforward", _sources.CUDA)
+
+
+@pytest.mark.parametrize(
+    ("built_for", "version", "present", "usable"),
+    [
+        ("8.0;9.0", "13.2", [(8, 6), (9, 0)], True),
+        ("8.0;9.0", "12.8", [(9, 0)], False),
+        ("8.0;9.0", "13.0", [(9, 0), (12, 0)], False),
+        ("9.0+PTX", "13.0", [(12, 0)], True),
+        ("8.6+PTX", "13.0", [(8, 0)], False),
+        ("10.0f", "13.0", [(10, 3)], True),
+        ("10.0a+PTX", "13.0", [(10, 3)], False),
+    ],
+)
+def test_a_prebuilt_library_is_used_only_where_it_can_run(
+    gpus, monkeypatch, tmp_path, built_for, version, present, usable
+):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", built_for)
+    library = tmp_path / f"{_sources.prebuilt_name('gru', _sources.CUDA)}.abi3.so"
+    library.touch()
+    monkeypatch.setattr(torch.version, "cuda", version)
+    gpus[:] = present
+    assert _sources.find_prebuilt("gru", _sources.CUDA) == (library if usable else None)
 
 
 def test_only_a_real_architecture_flag_replaces_ours(gpus, tmp_path):
