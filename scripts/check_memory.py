@@ -24,7 +24,8 @@ FLAGS = "-O1 -g1 -fno-sanitize=thread -fsanitize=address,undefined,float-cast-ov
 
 def sanitizer_environment() -> dict[str, str]:
     compiler = toolchain.find_compiler()
-    script = f'#!/bin/sh\n# {toolchain.identity(compiler)!r}\nunset LD_PRELOAD\nexec {shlex.quote(str(compiler))} "$@" {FLAGS}\n'
+    command = f'{shlex.quote(str(compiler))} "$@" {FLAGS}'
+    script = f"#!/bin/sh\n# {toolchain.identity(compiler)!r}\nunset LD_PRELOAD\nexec {command}\n"
     wrapper = cache.store_source("sanitizing-g++", "", script)
     wrapper.chmod(0o700)
     # Python is not instrumented, so the runtime must be preloaded, with the C++ library whose `throw` it wraps.

@@ -65,7 +65,12 @@ def test_refused_calls(name):
     arguments = tree_map_only(
         torch.Tensor, lambda tensor: tensor.to(torch.uint8), valid_calls(KERNEL_OPS[name], "cpu")[0]
     )
-    assert_flat(lambda: pytest.raises(RuntimeError, KERNEL_OPS[name], *arguments))
+
+    def refused():
+        with pytest.raises(RuntimeError):
+            KERNEL_OPS[name](*arguments)
+
+    assert_flat(refused)
 
 
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
