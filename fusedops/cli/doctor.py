@@ -60,7 +60,7 @@ def _cache() -> str:
 
 def _built_ins() -> str:
     backend = _sources.runnable_cpu_backends()[0]
-    prebuilt = all(_sources.prebuilt_path(name, backend).is_file() for name in _sources.operator_names())
+    prebuilt = all(_sources.find_prebuilt(name, backend) for name in _sources.operator_names())
     return "prebuilt" if prebuilt else "each is compiled on its first use"
 
 
