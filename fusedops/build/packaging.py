@@ -11,6 +11,9 @@ from fusedops.build.user_recipe import user_recipe
 if TYPE_CHECKING:
     from setuptools import Extension
 
+# setuptools passes on the flags that Python was built with: debug information, and wrapping sums, which hinder loops.
+_UNDO_PYTHONS_FLAGS = ("-g0", "-fno-wrapv", "-fstrict-overflow")
+
 
 def extension(
     name: str,
@@ -45,7 +48,7 @@ def extension_for(name: str, recipe: Recipe) -> "Extension":
     made: Extension = make(
         name,
         [os.path.relpath(source) for source in recipe.sources],
-        extra_compile_args={"cxx": ["-g0", *recipe.compiler_flags()], "nvcc": recipe.nvcc_flags()},
+        extra_compile_args={"cxx": [*_UNDO_PYTHONS_FLAGS, *recipe.compiler_flags()], "nvcc": recipe.nvcc_flags()},
         extra_link_args=recipe.linker_flags(),
         py_limited_api=True,
     )
