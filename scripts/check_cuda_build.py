@@ -7,6 +7,7 @@ loaded. That needs a CUDA build of torch; --compile-only does not.
 
 import argparse
 import dataclasses
+import functools
 import os
 import re
 import subprocess
@@ -61,10 +62,19 @@ def read_usage(log: str) -> list[Usage]:
     )
 
 
-def compile_alone(source: Path, output: Path) -> Path:
-    recipe = _sources.CUDA.recipe("check", (source,))
+def strict_backend(quick: bool) -> _sources.Backend:
+    cflags, cuda_cflags = _sources.CUDA.cflags, (*_sources.CUDA.cuda_cflags, *STRICT_FLAGS)
+    if quick:
+        # No kernel depends on the architecture, so ptxas can start from the same PTX for each.
+        targets = sorted(int(number) for number in re.findall(r"code=sm_(\d+)", str(cuda.architecture_flags())))
+        cflags += ("-O0",)
+        cuda_cflags += (*(f"-gencode=arch=compute_{targets[0]},code=sm_{each}" for each in targets), "-Xcompiler=-O0")
+    return _sources.Backend("strict", "cuda", cflags, cuda_cflags)
+
+
+def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path:
     command = [cuda.find_home() / "bin/nvcc", "-std=c++17", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
-    command += [*recipe.nvcc_flags(), *STRICT_FLAGS, "-isystem", Path(torch.__file__).parent / "include"]
+    command += [*backend.recipe("check", (source,)).nvcc_flags(), "-isystem", Path(torch.__file__).parent / "include"]
     run = subprocess.run([*command, "-c", source, "-o", output], capture_output=True, text=True)
     if run.returncode != 0:
         raise BuildError(f"{source} failed to compile:\n{run.stderr}")
@@ -72,14 +82,14 @@ def compile_alone(source: Path, output: Path) -> Path:
     return output
 
 
-def load_operator(name: str, compiled: dict[Path, Path]) -> None:
-    class Strict(_sources.Backend):
+def load_operator(name: str, strict: _sources.Backend, compiled: dict[Path, Path]) -> None:
+    class ReusingObjects(_sources.Backend):
         def recipe(self, name: str, sources: tuple[Path, ...]) -> _sources.Recipe:
             recipe = super().recipe(name, tuple(source for source in sources if source not in compiled))
             objects = tuple(str(compiled[source]) for source in sources if source in compiled)
-            return dataclasses.replace(recipe, cuda_cflags=recipe.cuda_cflags + STRICT_FLAGS, ldflags=objects)
+            return dataclasses.replace(recipe, ldflags=objects)
 
-    backend = Strict(*dataclasses.astuple(dataclasses.replace(_sources.CUDA, name="strict")))
+    backend = ReusingObjects(*dataclasses.astuple(strict))
     cache.build(_sources.recipe_for(name, backend), verbose=True)
     _builtin.select_backend(backend)
     _builtin._builtins[name].provide("cuda")
@@ -98,17 +108,18 @@ def output_to(path: Path) -> Iterator[None]:
         os.dup2(saved, 1)
 
 
-def build_everything(work: Path, operators: list[str], link: bool) -> None:
+def build_everything(work: Path, operators: list[str], backend: _sources.Backend, link: bool) -> None:
     everything = {path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.cu")}
     owners = {path: path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu") if path.parent.name != "common"}
     sources = {path for path in everything if path not in owners or owners[path] in operators}
     alone = sorted(sources - {PLUGIN, *owners} if link else sources)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_alone, alone, [work / f"{index}.o" for index in range(len(alone))]))
+        outputs = [work / f"{index}.o" for index in range(len(alone))]
+        objects = list(pool.map(functools.partial(compile_alone, backend), alone, outputs))
     if link:
         for name in operators:
-            load_operator(name, dict(zip(alone, objects, strict=True)))
-        plugin = fusedops.load("users_plugin", [PLUGIN], extra_cuda_cflags=STRICT_FLAGS, verbose=True)
+            load_operator(name, backend, dict(zip(alone, objects, strict=True)))
+        plugin = fusedops.load("users_plugin", [PLUGIN], extra_cuda_cflags=backend.cuda_cflags, verbose=True)
         plugin.scale(torch.empty(3, device="meta"), 2.0)
 
 
@@ -118,6 +129,7 @@ def main() -> int:
     parser.add_argument("operators", nargs="*", default=everyone, help=f"any of {', '.join(everyone)}; all by default")
     parser.add_argument("--architectures", default="8.0;9.0", help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")
     parser.add_argument("--compile-only", action="store_true", help="link and load nothing")
+    parser.add_argument("--quick", action="store_true", help="share one PTX, and do not optimise the host code")
     options = parser.parse_args()
     if unknown := set(options.operators) - set(everyone):
         parser.error(f"there are no CUDA kernels for {', '.join(unknown)}")
@@ -129,7 +141,9 @@ def main() -> int:
         os.environ.update(TORCH_CUDA_ARCH_LIST=options.architectures, FUSEDOPS_CACHE_DIR=folder)
         try:
             with output_to(log):
-                build_everything(Path(folder), options.operators, not options.compile_only)
+                build_everything(
+                    Path(folder), options.operators, strict_backend(options.quick), not options.compile_only
+                )
         except BuildError as error:
             noise = ("ptxas info", "    ", "[")
             print(
