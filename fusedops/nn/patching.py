@@ -58,7 +58,7 @@ def patch(model: nn.Module) -> PatchReport:
     _check_module("patch", model)
     report = PatchReport({}, {})
     for name, module in model.named_modules():
-        if isinstance(module, (GRU, TransformerEncoderLayer, TransformerDecoderLayer)):
+        if isinstance(module, GRU):
             obstacle = None
         elif isinstance(module, nn.GRU):
             obstacle = _patch_gru(module)
@@ -79,7 +79,6 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         if vars(module).pop(_WAS_TORCH_GRU, False):
             _change_class(module, _rebased(type(module), GRU, nn.GRU))
-            module._init_flat_weights()  # type: ignore[operator]
         elif stock := getattr(type(module), _STOCK_CLASS, None):
             _change_class(module, _rebased(type(module), _patched_class(stock), stock))
 
@@ -104,7 +103,7 @@ def _patch_gru(module: nn.GRU) -> str | None:
 
 def _patch_block(module: nn.Module, known: str) -> str | None:
     block, cls = KNOWN_BLOCKS[known], type(module)
-    if not hasattr(cls, _STOCK_CLASS):
+    if not hasattr(cls, _STOCK_CLASS) and not issubclass(cls, (TransformerEncoderLayer, TransformerDecoderLayer)):
         # Asked of the class: a wrapper on the instance, such as accelerate's, goes on to call the class's method.
         if definer(_blank(cls), block.method) != known:
             return f"{cls.__name__} overrides `{block.method}`"

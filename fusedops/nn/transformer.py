@@ -5,6 +5,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedops.nn._bypass import definer, warn_unfused
@@ -59,7 +60,9 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
 
 def _additive(mask: Tensor | None, src: Tensor) -> Tensor | None:
     """torch's layer hands its attention additive masks too, which keeps that on scaled_dot_product_attention."""
-    return nn.functional._canonical_mask(mask, "mask", None, "", src.dtype, check_other=False)  # type: ignore[attr-defined]
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=src.dtype).masked_fill_(mask, -torch.inf)
 
 
 def block_of(layer: Any) -> FeedForwardBlock:
