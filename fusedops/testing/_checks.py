@@ -164,7 +164,8 @@ def _check_compiled(sample: Sample) -> None:
         return op(*values)
 
     # Dynamo limits how often one code object is compiled, and this one would be compiled for every op.
-    fresh = types.FunctionType(call.__code__.replace(co_name=f"check_{op.meta.name}"), {}, closure=call.__closure__)
+    code = call.__code__.replace(co_name=f"check_{op.meta.name}")
+    fresh = types.FunctionType(code, globals(), closure=call.__closure__)
     # All that a plugin can get wrong shows in tracing. Code generation would add only a wait.
     compiled = torch.compile(fresh, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(
