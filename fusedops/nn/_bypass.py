@@ -31,9 +31,11 @@ def definer(module: Any, method: str = "forward") -> str:
         bound = module.__dict__[method]
         if getattr(bound, "__func__", None) is not function or getattr(bound, "__self__", None) is not module:
             return ""
-    if not hasattr(function, "__code__") or hasattr(function, "__wrapped__"):
-        return ""
-    return f"{function.__module__}.{function.__qualname__}".rpartition(".")[0]  # type: ignore[union-attr]
+    for cls in type(module).__mro__:
+        if method in cls.__dict__:
+            is_own = getattr(function, "__module__", None) == cls.__module__ and not hasattr(function, "__wrapped__")
+            return f"{cls.__module__}.{cls.__name__}" if is_own else ""
+    return ""
 
 
 def find(module: Any, path: str) -> Any:

@@ -116,9 +116,8 @@ def test_a_patched_class_keeps_its_meaning_of_other_arguments(options, reason):
 def named(module_name, cls):
     """Gives a class the full name of one from a library that the tests do not install."""
     cls.__module__, cls.__qualname__ = module_name, cls.__name__
-    for name, function in vars(cls).items():
-        if callable(function):
-            function.__module__, function.__qualname__ = module_name, f"{cls.__name__}.{name}"
+    for function in filter(callable, vars(cls).values()):
+        function.__module__ = module_name
     return cls
 
 

@@ -295,6 +295,14 @@ def test_a_changed_child_is_called_with_one_warning(path, change, reason):
     assert len(caught) == 1
 
 
+def test_a_forward_replaced_on_the_childs_class_is_called(monkeypatch):
+    model = models.hugging_face("vit")
+    patched = patched_copy(model.stock)
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * nn.functional.linear(x, self.weight, self.bias))
+    with pytest.warns(UserWarning, match="`fc1` is a .*Linear, whose forward is not known"):
+        assert_matches(patched, model.stock, calls={"feedforward": 0}, **model.inputs)
+
+
 def test_all_layers_with_one_obstacle_share_a_warning():
     model = models.hugging_face("bert", hidden_act="mish")
     with warnings.catch_warnings(record=True) as caught:
