@@ -122,8 +122,7 @@ def _in_by_out(linear: Any) -> Tensor:
 
 
 def _widths(linear: Any) -> tuple[int, int]:
-    rows, columns = linear.weight.shape
-    return (columns, rows) if isinstance(linear, nn.Linear) else (rows, columns)
+    return (linear.in_features, linear.out_features) if isinstance(linear, nn.Linear) else (linear.nx, linear.nf)
 
 
 def _rate(dropout: nn.Module) -> float:

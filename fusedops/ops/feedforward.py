@@ -51,6 +51,12 @@ def _autocast_dtypes(x: Tensor, ln1: bool, ln2: bool, add_residual: bool) -> tup
     return taken, stream if add_residual else lower
 
 
+def _widened(norm_parameter: Tensor | None) -> Tensor | None:
+    """A float16 model may run under bfloat16 autocast, and the op takes no norm in the other half type."""
+    is_half = isinstance(norm_parameter, Tensor) and norm_parameter.dtype in (torch.float16, torch.bfloat16)
+    return norm_parameter.float() if is_half else norm_parameter  # type: ignore[union-attr]
+
+
 def fused_feedforward(
     x: Tensor,
     linear1_weight: Tensor,
@@ -114,6 +120,7 @@ def fused_feedforward(
     ):
         input_dtype, result_dtype = _autocast_dtypes(x, ln1, ln2, add_residual)
         x = x.to(input_dtype)
+        ln1_scale, ln1_bias, ln2_scale, ln2_bias = map(_widened, (ln1_scale, ln1_bias, ln2_scale, ln2_bias))
     elif isinstance(linear1_weight, Tensor) and linear1_weight.dtype != x.dtype:
         raise TypeError(f"fused_feedforward: `linear1_weight` must be {x.dtype} like `x`, got {linear1_weight.dtype}")
 

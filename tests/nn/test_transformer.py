@@ -68,6 +68,20 @@ def test_feedforward_gives_the_same_with_its_children_called(options):
         assert_same(results(layer, x), fused)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_parameters_run_under_autocast(dtype):
+    layer, x = fusedops.nn.FeedForward(WIDTH, HIDDEN, 0.0, dtype=dtype), torch.randn(5, WIDTH)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_identical(layer(x), layer.float()(x))
+
+
+def test_a_block_that_changes_the_width_runs_unfused():
+    layer = fusedops.nn.FeedForward(WIDTH, HIDDEN, layer_norm=False, add_residual=False)
+    layer.linear2 = nn.Linear(HIDDEN, 3)
+    with pytest.warns(UserWarning, match="`linear2` does not return to the width of the input"):
+        assert layer(torch.randn(5, WIDTH)).shape == (5, 3)
+
+
 def test_feedforward_names_its_activations():
     with pytest.raises(ValueError, match=r"activation must be callable or one of \['relu', .* got 'swish'"):
         fusedops.nn.FeedForward(WIDTH, activation="swish")
