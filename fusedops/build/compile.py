@@ -38,9 +38,8 @@ def compile_library(recipe: Recipe, folder: Path, verbose: bool) -> tuple[Path, 
                 verbose=verbose,
                 is_python_module=False,
             )
-    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
-        raise BuildError(f"{recipe.name} failed to build:\n{_diagnostics(str(cause))}") from None
+    except (RuntimeError, OSError, UnicodeDecodeError, subprocess.CalledProcessError) as error:
+        raise BuildError(f"{recipe.name} failed to build:\n{_diagnostics(_log_of(error, recipe, folder))}") from None
     (library,) = folder.glob("plugin*.so")
     return library, _inputs(folder)
 
@@ -87,6 +86,18 @@ def _write_unit(folder: Path, index: int, source: Path) -> Path:
     unit = folder / f"unit{index}{suffix}"
     unit.write_bytes(b'#include "' + os.fsencode(source) + b'"\n')
     return unit
+
+
+def _log_of(error: Exception, recipe: Recipe, folder: Path) -> str:
+    cause = error.__context__
+    if not isinstance(cause, subprocess.CalledProcessError):
+        return str(cause if isinstance(cause, OSError) else error)
+    output: bytes | None = cause.output
+    if output is None:
+        # A verbose build wrote it to the terminal, which a notebook does not show. Only what failed runs again.
+        with configured(recipe):
+            output = subprocess.run(cause.cmd, cwd=folder, capture_output=True, check=False).stdout
+    return output.decode(errors="replace")
 
 
 def _diagnostics(log: str) -> str:

@@ -1,4 +1,4 @@
-"""Binds a call's arguments to a declaration, and checks the attributes' types. Dynamo traces this."""
+"""Binds a call's arguments to a declaration, and checks their types. Dynamo traces this."""
 
 import inspect
 import numbers
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.overrides import is_tensor_like
 
 from fusedops.meta import Attr, OpMeta, Slot
 from fusedops.runtime.schema import first_defaulted_input
@@ -20,6 +21,7 @@ class Binder:
         self.names = [*(slot.name for slot in meta.inputs), *(attr.name for attr in meta.attrs)]
         self.required = first_defaulted_input(meta)
         self.defaults = [None] * len(meta.inputs) + [attr.default for attr in meta.attrs]
+        self.tensors = [(index, slot.optional) for index, slot in enumerate(meta.inputs) if not slot.is_list]
         self.lists = [index for index, slot in enumerate(meta.inputs) if slot.is_list]
         # (position, the type that needs no further look, attribute)
         self.attrs = [
@@ -32,6 +34,11 @@ class Binder:
         values = [*args, *self.defaults[len(args) :]]
         if kwargs or not self.required <= len(args) <= len(self.names):
             self._bind_keywords(values, len(args), kwargs)
+        for index, optional in self.tensors:
+            value = values[index]
+            if not (isinstance(value, torch.Tensor) or (optional and value is None) or is_tensor_like(value)):
+                got = "None" if value is None else type(value).__name__
+                raise TypeError(f"{self.meta.name}: `{self.names[index]}` must be a tensor, got {got}")
         for index in self.lists:
             values[index] = self._tensor_list(self.meta.inputs[index], values[index])
         for index, exact_type, attr in self.attrs:

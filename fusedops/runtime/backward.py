@@ -8,7 +8,8 @@ Otherwise its backward is an error.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -62,27 +63,32 @@ class Wiring:
                 described = grad.meta.mirrored_input(slot) is None and slot in grad.meta.returned_outputs
                 self.targets.append((self.names.index(primal_name(slot.name)), described))
                 self.read_by_double.append(slot.name in by_double or grad_name(slot.name) in by_double)
+        self.described = [index for index, described in self.targets if described]
+        self.several_outputs = len(meta.outputs) > 1 or meta.outputs[0].is_list
+        self.reads_summaries = bool(rule) or any(self.read_by_double)
 
 
 class Backward:
     """Holds no tensor: those go through save_for_backward, so that hooks see them and backward frees them."""
 
-    def __init__(self, wiring: Wiring, inputs: list[Value], attrs: Sequence[Any], outputs: list[Value]) -> None:
+    layouts: Mapping[int, list[Any]] = MappingProxyType({})
+    summaries: Sequence[Summary] = ()
+    zeros: Sequence[Any] = ()
+    input_zeros: Sequence[Any] = ()
+
+    def __init__(self, wiring: Wiring, inputs: Sequence[Value], attrs: Sequence[Any], outputs: list[Value]) -> None:
         self.wiring = wiring
         self.attrs = attrs
-        self.layouts = {index: encode_layout(inputs[index]) for index, described in wiring.targets if described}
-        self.summaries = (
-            [Summary(value) for value in inputs]
-            if wiring.rule or not wiring.targets or any(wiring.read_by_double)
-            else []
-        )
-        several = len(outputs) > 1 or isinstance(outputs[0], list)
-        self.zeros = [map_tensors(_zeros_later, value) for value in outputs] if several else None
-        self.input_zeros = (
-            [map_tensors(_zeros_later, value) for value in inputs] if not (wiring.targets or wiring.rule) else []
-        )
+        if wiring.described:
+            self.layouts = {index: encode_layout(inputs[index]) for index in wiring.described}
+        if wiring.reads_summaries:
+            self.summaries = [Summary(value) for value in inputs]
+        if wiring.several_outputs:
+            self.zeros = [map_tensors(_zeros_later, value) for value in outputs]
+        if not (wiring.targets or wiring.rule):
+            self.input_zeros = [map_tensors(_zeros_later, value) for value in inputs]
 
-    def __call__(self, kept: list[Value], upstream: list[Any], needs: list[bool]) -> list[Value]:
+    def __call__(self, kept: list[Value], upstream: list[Any], needs: Sequence[bool]) -> list[Value]:
         """One gradient for each input."""
         wiring = self.wiring
         if not (wiring.targets or wiring.rule):
@@ -104,12 +110,12 @@ class Backward:
             gradients = [map_tensors(zero.add, gradient) for gradient in gradients]
         return gradients
 
-    def _by_rule(self, tensors: dict[str, Value], needs: list[bool]) -> list[Value]:
+    def _by_rule(self, tensors: dict[str, Value], needs: Sequence[bool]) -> list[Value]:
         assert self.wiring.rule
         attrs = dict(zip(self.wiring.attr_names, self.attrs, strict=True))
         return self.wiring.rule(tensors, attrs, self.summaries, needs)
 
-    def _by_kernel(self, tensors: dict[str, Value], needs: list[bool]) -> list[Value]:
+    def _by_kernel(self, tensors: dict[str, Value], needs: Sequence[bool]) -> list[Value]:
         wiring = self.wiring
         grad = wiring.kernel.grad
         assert grad
@@ -134,13 +140,15 @@ class Backward:
             finally:
                 pending.rule = outer
         else:
-            result = grad.op(*args, wanted, layouts, [])
+            result = grad.call(*args, wanted, layouts, [])
         for (index, _), gradient in zip(wiring.targets, grad.outputs(result), strict=True):
             if needs[index]:
                 gradients[index] = gradient
         return gradients
 
-    def _rule_behind_kernel(self, tensors: dict[str, Value], needs: list[bool]) -> tuple[list[Tensor], RuleFunction]:
+    def _rule_behind_kernel(
+        self, tensors: dict[str, Value], needs: Sequence[bool]
+    ) -> tuple[list[Tensor], RuleFunction]:
         assert self.wiring.rule
         read = [name for name in self.wiring.rule.tensors.values() if tensors[name] is not None]
         absent: dict[str, Value] = {name: None for name in self.wiring.rule.tensors.values() if name not in read}

@@ -21,11 +21,14 @@ class KernelOp:
         self.meta = meta
         self.input_count = len(meta.inputs)
         self.attrs_end = self.input_count + len(meta.attrs)
+        self.has_lists = any(slot.is_list for slot in (*meta.inputs, *meta.outputs))
         self.optional_lists = schema.optional_lists(meta)
         self.needs_at = schema.needs_index(meta)
         self.rule: Rule | None = None
         self.infer: Callable[..., Any] | None = None
         self.op = self._define(library, meta.title, mutating=False)
+        # Does what `op` does. Registration replaces it with a shorter way there.
+        self.call: Callable[..., Any] = self.op
         self.mutating = self._define(library, meta.title + "_", mutating=True) if meta.inplace else None
         self.grad = KernelOp(meta.grad, library) if meta.grad else None
 

@@ -53,7 +53,8 @@ def register_library(path: Path, only: Iterable[str] | None) -> Ops:
             if key not in _operators:
                 _operators[key] = _register(name, binary, meta)
             operators[op_name] = _operators[key]
-            public_op.publish(name, operators[op_name])
+        for operator in operators.values():
+            public_op.publish(name, operator)
         return Ops(name, path, operators)
 
 

@@ -52,6 +52,8 @@ class Operator:
             if slot not in meta.returned_outputs
         }
         self._optional_lists = [index for index, slot in enumerate(meta.outputs) if slot.optional and slot.is_list]
+        # Such an op's arguments and results need no rearranging.
+        self._is_plain = not (kernel.has_lists or kernel.mutating) and len(self._visible) == len(meta.outputs)
         self.function = self._make_function(library_name)
 
     def set_grad(self, rule: F) -> F:
@@ -72,12 +74,16 @@ class Operator:
         """One value for each output, from the inputs and attributes."""
         kernel = self.kernel
         # The C++ wrapper holds traced outputs to their default shapes, which set_infer replaces.
-        args = [*kernel.lower(values), self._needs, "" if not traced else self.version if kernel.infer is None else ""]
-        return call_in_place(kernel, args) if kernel.mutating else kernel.outputs(kernel.op(*args))
+        args = [*kernel.lower(values), self._needs, self.version if traced and kernel.infer is None else ""]
+        if kernel.mutating:
+            return call_in_place(kernel, args)
+        return kernel.outputs(kernel.op(*args) if traced else kernel.call(*args))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = self.binder.bind(args, kwargs)
         traced = torch.compiler.is_compiling()
+        if self._is_plain and not traced:
+            return self.kernel.call(*values, self._needs, "")
         outputs: Any
         if traced and self.public_op is not None:
             result = self.public_op(*values, self.version)

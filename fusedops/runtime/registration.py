@@ -7,7 +7,7 @@ import torch
 
 from fusedops.meta import OpMeta
 from fusedops.runtime.autocast import AUTOCAST_KEYS, autocast_kernel
-from fusedops.runtime.autograd import autograd_kernel
+from fusedops.runtime.autograd import AutogradKernel
 from fusedops.runtime.binary import Binary
 from fusedops.runtime.inplace import version_bumping_kernel
 from fusedops.runtime.kernel_op import KernelOp
@@ -29,7 +29,9 @@ def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider |
     _libraries.append(library)
     forward = KernelOp(meta, library)
     for kernel in forward.chain():
-        library.impl(kernel.op, autograd_kernel(kernel), "Autograd", with_keyset=True)
+        autograd = AutogradKernel(kernel)
+        library.impl(kernel.op, autograd.from_dispatcher, "Autograd", with_keyset=True)
+        kernel.call = autograd.from_python
         library.impl(kernel.with_kernels, _no_kernel(kernel, provider), "CompositeExplicitAutograd")
         torch.library.register_fake(kernel.op, kernel.fake, lib=library)
         torch.library.register_vmap(kernel.op, vmap_rule(kernel), lib=library)

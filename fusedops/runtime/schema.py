@@ -65,7 +65,7 @@ def public_schema(meta: OpMeta) -> str:
         for index, slot in enumerate(meta.inputs)
     ]
     for attr in meta.attrs:
-        literal = _literal(attr.default)
+        literal = None if attr.type == "std::vector<std::string>" else _literal(attr.default)
         arguments.append(f"{_attr_type(attr)}{'?' * (literal is None)} {attr.name}={literal}")
     return _schema(meta.name, [*arguments, 'str version=""'], [meta.outputs[index] for index in public_outputs(meta)])
 
@@ -90,7 +90,7 @@ def _attr_type(attr: Attr) -> str:
 def _literal(default: Any) -> str | None:
     """The default in schema syntax. Where that cannot spell it, the schema says None, which stands for it."""
     if isinstance(default, list):
-        items = [None if isinstance(item, str) else _literal(item) for item in default]
+        items = [_literal(item) for item in default]
         return None if None in items else f"[{', '.join(map(str, items))}]"
     if isinstance(default, str):
         return f'"{default}"' if re.fullmatch(r"[\w .-]*", default, re.ASCII) else None

@@ -1,18 +1,20 @@
 """Every private name of torch's that the runtime relies on. Check this file first against a new torch."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
+from torch._functorch import utils as functorch_utils
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
 
 _C: Any = torch._C
 
 SingleLevelFunction: Any = _SingleLevelFunction
+enable_single_level_autograd_function = functorch_utils.enable_single_level_autograd_function
 OpOverload = torch._ops.OpOverload
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
@@ -25,6 +27,34 @@ check: Callable[[Any, Callable[[], str]], None] = torch._check
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 AFTER_AUTOGRAD = _C._after_ADInplaceOrView_keyset
 
+_ORDINARY_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView).raw_repr()
+_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+autograd_is_skipped: Callable[[], bool] = partial(
+    _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
+)
+
+
+def nothing_precedes_autograd(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a call with these tensors would meet no tracer, mode, transform, subclass or autocast on its way."""
+    if (
+        is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or _C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS
+        or _C._is_any_autocast_enabled()
+        or _C._is_torch_function_mode_enabled()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _ORDINARY_TYPES or is_transform_wrapper(tensor)):
+            return False
+    return True
+
+
+def boxed_caller(op: OpOverload) -> Callable[..., Any]:
+    """Calls the dispatcher without the search for `__torch_function__`, which takes longer than a small kernel."""
+    return partial(_C._dispatch_call_boxed, op._handle)
+
 
 def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
@@ -34,19 +64,15 @@ def is_tracing_backward() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
-def apply_at_this_level(function: Any, *args: Any) -> Any:
-    """Apply a SingleLevelFunction. An Autograd kernel sees one level of torch.func's transforms at a time."""
-    if not transforms_active():
-        return function.apply(*args)
-    with enable_single_level_autograd_function():
-        return function.apply(*args)
+def seen_by_outer_levels(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A Function's forward turns both grad modes off, which would also hide an op from outer transforms."""
+    grad_enabled = torch.is_grad_enabled()
 
+    def run(*args: Any) -> Any:
+        with torch.set_grad_enabled(grad_enabled), forward_ad._set_fwd_grad_enabled(True):
+            return function(*args)
 
-@contextmanager
-def outer_levels_recording(grad_enabled: bool) -> Iterator[None]:
-    """A Function's forward turns both grad modes off, which would also hide the op from outer transforms."""
-    with torch.set_grad_enabled(grad_enabled), forward_ad._set_fwd_grad_enabled(True):
-        yield
+    return run
 
 
 def without_key(key: str) -> Callable[[], Any]:

@@ -67,9 +67,6 @@ class Sample:
         self.operator = operator
         self.values = operator.binder.bind(args, kwargs)
         given = named(meta.inputs, self.values[: len(meta.inputs)])
-        for name, value in given.items():
-            if not isinstance(value, Tensor):
-                raise TypeError(f"{meta.name}: `{name}` must be a tensor, got {type(value).__name__}")
         self.inputs = copies(given)
         self.slots = {name: slot for slot in meta.inputs for name in given if slot_name(name) == slot.name}
         self.visible = [slot for slot in meta.outputs if not slot.saved]

@@ -1,0 +1,78 @@
+"""`python -m fusedops`."""
+
+import zipfile
+
+import pytest
+import torch
+
+import fusedops
+from fusedops.cli import main
+from tests.sdk.libraries import finish, start_python
+
+
+def test_a_new_package_builds_a_wheel_that_passes_its_test_without_a_compiler(tmp_path, monkeypatch):
+    project = tmp_path / "my projects" / "my_op"
+    assert main(["new", str(project)]) == 0
+    assert (project / "my_op" / "csrc" / "cuda.cu").is_file()
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    finish(start_python("-c", build, cwd=project))
+
+    (wheel,) = (project / "dist").glob("my_op-*-abi3-*.whl")
+    installed = tmp_path / "installed"
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(installed)
+    assert (installed / "my_op" / "csrc" / "formula.h").is_file()
+    (project / "tests").rename(installed / "checks")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    finish(start_python("-m", "pytest", "-p", "no:hypothesispytest", "checks", cwd=installed))
+
+
+@pytest.mark.parametrize("name", ["my-op", "2x", "class", "torch", "json", "aten", "op_", "é"])
+def test_new_refuses_a_name_that_would_not_work(tmp_path, capsys, name):
+    assert main(["new", str(tmp_path / name)]) == 1
+    assert repr(name) in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_new_overwrites_nothing(tmp_path, capsys):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "setup.py").write_text("precious")
+    assert main(["new", str(tmp_path / "mine")]) == 1
+    assert "exists already" in capsys.readouterr().err
+    assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["precious"]
+
+
+def test_inspect(ops, capsys):
+    assert main(["inspect", str(ops.path)]) == 0
+    printed = capsys.readouterr().out
+    assert "torch.ops.fusedops_features.linear\n" in printed
+    assert "linear(x: [..., K], weight: [K, N], Optional(bias: [N])) -> out: [..., N]" in printed
+    assert "cube_double_grad(" in printed
+
+    assert main(["inspect", __file__]) == 1
+    assert "not a fusedops plugin" in capsys.readouterr().err
+
+
+def test_doctor(capsys, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert all(subject in printed for subject in (torch.__version__, "compiler", "CUDA", "instruction set", "cache"))
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("FUSEDOPS_CPU_ISA", "mmx")
+    assert main(["doctor"]) == 1
+    compiler, instructions = (line for line in capsys.readouterr().out.splitlines() if line.startswith("FIX"))
+    assert "Install one with" in compiler and "FUSEDOPS_CPU_ISA" in instructions
+
+
+def test_cache_lists_and_clears_only_its_own_entries(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_CACHE_DIR", str(tmp_path))
+    (tmp_path / "notes").mkdir()
+    source = fusedops.build.cache.store_source("mine", ".cpp", "int x;")
+    assert main(["cache", "list"]) == 0
+    assert source.parent.name in capsys.readouterr().out
+    assert main(["cache", "clear"]) == 0
+    assert not source.exists() and (tmp_path / "notes").exists()
+    assert main(["cache"]) == 0
+    assert "0 entries" in capsys.readouterr().out
