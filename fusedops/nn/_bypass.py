@@ -4,13 +4,15 @@ LoRA, hooks, weight norm, quantisation and offloading can arrive at any time, so
 torch.compile traces it. Classes are known by name, so that none of their libraries has to be imported.
 """
 
+import functools
 import warnings
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_globals
 
 LINEAR = "torch.nn.modules.linear.Linear"
@@ -23,26 +25,44 @@ _warned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 def definer(module: Any, method: str = "forward") -> str:
     """The full name of the class that defined this method, or "" if it was wrapped or replaced since."""
-    if not isinstance(module, nn.Module):
+    cls: type = type(module)
+    function = getattr(cls, method, None)
+    if function is None:
         return ""
-    function = getattr(type(module), method, None)
     if method in module.__dict__:
         # accelerate leaves the class's own method there when its hook is removed.
         bound = module.__dict__[method]
         if getattr(bound, "__func__", None) is not function or getattr(bound, "__self__", None) is not module:
             return ""
-    for cls in type(module).__mro__:
-        if method in cls.__dict__:
-            is_own = getattr(function, "__module__", None) == cls.__module__ and not hasattr(function, "__wrapped__")
-            return f"{cls.__module__}.{cls.__name__}" if is_own else ""
+    return _class_definer(cls, method, function) if is_dynamo_compiling() else _cached_definer(cls, method, function)
+
+
+def _class_definer(cls: type, method: str, function: Any) -> str:
+    for base in cls.__mro__:
+        if method in base.__dict__:
+            is_own = getattr(function, "__module__", None) == base.__module__ and not hasattr(function, "__wrapped__")
+            return f"{base.__module__}.{base.__name__}" if is_own else ""
     return ""
 
 
-def find(module: Any, path: str) -> Any:
-    """The attribute at a dotted path, or None."""
-    for name in path.split("."):
-        module = getattr(module, name, None)
+_cached_definer = functools.lru_cache(maxsize=256)(_class_definer)
+
+
+def find(module: Any, names: Sequence[str]) -> Any:
+    """The child at this path, or None. nn.Module's own lookup is slow: it runs only after an AttributeError."""
+    for name in names:
+        if module is None:
+            break
+        registered = name in module._modules and name not in module.__dict__
+        module = module._modules[name] if registered else getattr(module, name, None)
     return module
+
+
+def weight_and_bias(child: Any) -> tuple[Any, Any]:
+    parameters = child._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return child.weight, child.bias
 
 
 def child_obstacle(path: str, child: Any, stock: Container[str]) -> str | None:
@@ -61,16 +81,15 @@ def child_obstacle(path: str, child: Any, stock: Container[str]) -> str | None:
 
 
 def weights_obstacle(path: str, child: nn.Module, in_call: bool) -> str | None:
-    for name in ("weight", "bias"):
-        tensor = getattr(child, name)
+    for tensor in weight_and_bias(child):
+        if tensor is None:
+            continue
         kind = type(tensor).__name__
         # FSDP keeps DTensors between calls, and gathers them into plain tensors for each.
-        if tensor is None or (kind == "DTensor" and not in_call):
-            continue
-        if kind not in _PLAIN_TENSORS:
-            return f"`{path}.{name}` is a {kind}"
-        if tensor.layout != torch.strided or not tensor.is_floating_point():
-            return f"`{path}.{name}` is not a dense floating-point tensor"
+        if kind not in _PLAIN_TENSORS and (in_call or kind != "DTensor"):
+            return f"`{path}` holds a {kind}"
+        if tensor.layout != torch.strided or not tensor.dtype.is_floating_point:
+            return f"`{path}` holds a tensor that is not dense and floating-point"
     return None
 
 
@@ -94,7 +113,7 @@ def call_obstacle(x: Any, weight: Tensor) -> str | None:
 
 def warn_unfused(module: nn.Module, obstacle: str) -> None:
     """Once for each module. Python's default filter then shows one warning for all layers with the same obstacle."""
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         if module in _warned:
             return
         _warned.add(module)

@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedops.nn._bypass import LINEAR, call_obstacle, child_obstacle, definer, find, warn_unfused, weights_obstacle
+from fusedops.nn._bypass import (
+    LINEAR,
+    call_obstacle,
+    child_obstacle,
+    definer,
+    find,
+    warn_unfused,
+    weight_and_bias,
+    weights_obstacle,
+)
 from fusedops.ops.feedforward import fused_feedforward
 
 SEQUENTIAL = "torch.nn.modules.container.Sequential"
@@ -28,7 +37,7 @@ _ACTIVATION_MODULES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class FeedForwardBlock:
     """Where a module keeps each part of `fused_feedforward`'s formula, as dotted paths."""
 
@@ -42,6 +51,11 @@ class FeedForwardBlock:
     add_residual: bool = False
     containers: Mapping[str, str] = field(default_factory=dict)  # modules around the parts, and the class of each
     method: str = "forward"  # takes x alone, and computes the formula
+    _paths: tuple[tuple[str, tuple[str, ...]], ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        paths = (*self.containers, self.linear1, self.linear2, self.activation, self.dropout1, self.dropout2, self.norm)
+        self._paths = tuple((path, tuple(path.split("."))) for path in paths if path)
 
     def obstacle(self, module: nn.Module) -> str | None:
         return self._obstacle(self._parts(module), in_call=False)
@@ -55,7 +69,7 @@ class FeedForwardBlock:
     def try_fused(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """The block's result; or None, with a warning, if the children have to be called."""
         parts = self._parts(module)
-        obstacle = self._obstacle(parts, in_call=True) or call_obstacle(x, parts[self.linear1].weight)
+        obstacle = self._obstacle(parts, in_call=True) or call_obstacle(x, weight_and_bias(parts[self.linear1])[0])
         if obstacle:
             warn_unfused(module, obstacle)
             return None
@@ -66,8 +80,7 @@ class FeedForwardBlock:
         return torch.nested.as_nested_tensor(list(rows.split([len(sequence) for sequence in sequences])))
 
     def _parts(self, module: nn.Module) -> dict[str, Any]:
-        paths = (*self.containers, self.linear1, self.linear2, self.activation, self.dropout1, self.dropout2, self.norm)
-        return {path: find(module, path) for path in paths if path is not None}
+        return {path: find(module, names) for path, names in self._paths}
 
     def _obstacle(self, parts: dict[str, Any], in_call: bool) -> str | None:
         for path, stock in self.containers.items():
@@ -93,15 +106,16 @@ class FeedForwardBlock:
         return None
 
     def _fused(self, parts: dict[str, Any], x: Tensor) -> Tensor:
-        linear1, linear2 = parts[self.linear1], parts[self.linear2]
+        weight1, bias1 = _in_by_out(parts[self.linear1])
+        weight2, bias2 = _in_by_out(parts[self.linear2])
         norm = parts[self.norm] if self.norm else None
-        scale, shift, epsilon = (None, None, 0.0) if norm is None else (norm.weight, norm.bias, norm.eps)
+        scale, shift, epsilon = (None, None, 0.0) if norm is None else (*weight_and_bias(norm), norm.eps)
         return fused_feedforward(
             x,
-            _in_by_out(linear1),
-            _in_by_out(linear2),
-            linear1.bias,
-            linear2.bias,
+            weight1,
+            weight2,
+            bias1,
+            bias2,
             ln1_scale=scale,
             ln1_bias=shift,
             ln2_scale=scale,
@@ -117,8 +131,9 @@ class FeedForwardBlock:
         )
 
 
-def _in_by_out(linear: Any) -> Tensor:
-    return linear.weight.t() if isinstance(linear, nn.Linear) else linear.weight
+def _in_by_out(linear: Any) -> tuple[Tensor, Tensor | None]:
+    weight, bias = weight_and_bias(linear)
+    return weight.t() if isinstance(linear, nn.Linear) else weight, bias
 
 
 def _widths(linear: Any) -> tuple[int, int]:

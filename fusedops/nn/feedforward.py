@@ -1,6 +1,7 @@
 """The feed-forward half of a transformer layer."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
     "gelu_tanh": functools.partial(nn.GELU, approximate="tanh"),
     "silu": nn.SiLU,
+}
+_BLOCKS = {
+    form: FeedForwardBlock("linear1", "linear2", "activation", "dropout", "dropout2", *form)
+    for form in itertools.product((None, "norm2"), (False, True), (False, True))
 }
 
 
@@ -61,10 +66,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         norm = None if self.norm2 is None else "norm2"
-        block = FeedForwardBlock(
-            "linear1", "linear2", "activation", "dropout", "dropout2", norm, self.norm_first, self.add_residual
-        )
-        out = block.try_fused(self, x)
+        out = _BLOCKS[norm, bool(self.norm_first), bool(self.add_residual)].try_fused(self, x)
         return self._unfused(x) if out is None else out
 
     def _unfused(self, x: Tensor) -> Tensor:

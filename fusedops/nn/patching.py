@@ -102,7 +102,8 @@ def _patch_gru(module: nn.GRU) -> str | None:
 
 
 def _patch_block(module: nn.Module, known: str) -> str | None:
-    block, cls = KNOWN_BLOCKS[known], type(module)
+    block = KNOWN_BLOCKS[known]
+    cls: Any = type(module)
     if not hasattr(cls, _STOCK_CLASS) and not issubclass(cls, (TransformerEncoderLayer, TransformerDecoderLayer)):
         # Asked of the class: a wrapper on the instance, such as accelerate's, goes on to call the class's method.
         if definer(_blank(cls), block.method) != known:

@@ -14,6 +14,12 @@ from fusedops.nn._feedforward_block import FeedForwardBlock
 ENCODER_LAYER = "torch.nn.modules.transformer.TransformerEncoderLayer"
 DECODER_LAYER = "torch.nn.modules.transformer.TransformerDecoderLayer"
 
+_BLOCKS = {
+    (is_decoder, norm_first): FeedForwardBlock("linear1", "linear2", "activation", "dropout", *last, norm_first, True)
+    for is_decoder, last in ((False, ("dropout2", "norm2")), (True, ("dropout3", "norm3")))
+    for norm_first in (False, True)
+}
+
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, with the same arguments, parameters and results."""
@@ -66,8 +72,7 @@ def _additive(mask: Tensor | None, src: Tensor) -> Tensor | None:
 
 
 def block_of(layer: Any) -> FeedForwardBlock:
-    dropout, norm = ("dropout3", "norm3") if isinstance(layer, nn.TransformerDecoderLayer) else ("dropout2", "norm2")
-    return FeedForwardBlock("linear1", "linear2", "activation", "dropout", dropout, norm, layer.norm_first, True)
+    return _BLOCKS[isinstance(layer, nn.TransformerDecoderLayer), bool(layer.norm_first)]
 
 
 def override_obstacle(layer: nn.Module) -> str | None:

@@ -278,7 +278,7 @@ CHANGES = {
     "weight norm": ("output.dense", parametrizations.weight_norm, "is parametrized"),
     "pruning": ("output.dense", lambda x: prune.l1_unstructured(x, "weight", 0.5), "has hooks"),
     "forward": ("output", replace_forward, "has had its forward replaced"),
-    "tensor subclass": ("output.dense", subclass_weight, "is a Tagged"),
+    "tensor subclass": ("output.dense", subclass_weight, "holds a Tagged"),
 }
 
 
