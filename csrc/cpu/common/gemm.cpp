@@ -108,7 +108,7 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& c, const GemmOptions& 
   dispatch_acc(c.dtype, [&](auto zero) {
     using T = decltype(zero);
     const WideRow<T> bias(options.bias);
-    multiply<T>(a, b, {c, options.accumulate, bias.data(), options.epilogue});
+    multiply<T>(a, b, {c, options.accumulate, bias.data(), options.epilogue, options.beside.data()});
   });
 }
 

@@ -4,6 +4,8 @@
 // float16, and sums are kept in float32 until the one store to c. The same thread count gives the same bits.
 #pragma once
 
+#include <array>
+
 #include "common/matrix.h"
 #include "cpu/common/function_ref.h"
 
@@ -22,6 +24,8 @@ struct GemmOptions {
   Matrix bias = {};         // optional row, added to every row
   // Optional. Sees every element once, and may change it before it is stored.
   FunctionRef<void(const Strip&)> epilogue = {};
+  // Optional matrices shaped like c that the epilogue reads or writes. They are fetched ahead of it.
+  std::array<Matrix, 2> beside = {Matrix{}, Matrix{}};
 };
 
 // c = a @ b. Any size may be 0. Inside a parallel body it runs on the calling thread.

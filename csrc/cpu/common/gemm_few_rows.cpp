@@ -35,9 +35,15 @@ FUSEDOPS_INLINE void store_totals(const Vec<T> (&sums)[kDotCols], T* totals) {
   }
 }
 
-// `ahead` is the distance to the columns that come next, which are fetched meanwhile.
+// What a tile fetches of the columns that come next: from `offset` elements past its own, `step` for each vector of
+// depth. The tiles of a column take one stretch each, which keeps memory busy throughout.
+struct Ahead {
+  int64_t offset;
+  int64_t step;
+};
+
 template <int Rows, typename T, typename S>
-void dot_tile(int64_t depth, const T* a, int64_t a_stride, const S* const* columns, int64_t ahead, T* c,
+void dot_tile(int64_t depth, const T* a, int64_t a_stride, const S* const* columns, Ahead ahead, T* c,
               int64_t c_stride) {
   Vec<T> sums[Rows][kDotCols] = {};
   for_each_vector<T>(depth, [&](int64_t k, auto count) __attribute__((always_inline)) {
@@ -49,12 +55,13 @@ void dot_tile(int64_t depth, const T* a, int64_t a_stride, const S* const* colum
     FUSEDOPS_UNROLL
     for (int col = 0; col < kDotCols; ++col) {
       const Vec<T> b_vector = load(columns[col] + k, count);
-      __builtin_prefetch(columns[col] + k + ahead, 0, 2);
+      __builtin_prefetch(columns[col] + ahead.offset, 0, 2);
       FUSEDOPS_UNROLL
       for (int row = 0; row < Rows; ++row) {
         sums[row][col] = fma(a_vectors[row], b_vector, sums[row][col]);
       }
     }
+    ahead.offset += ahead.step;
   });
   FUSEDOPS_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -71,15 +78,18 @@ constexpr auto dot_kernels(std::integer_sequence<int, Index...>) {
 template <typename T, typename S>
 void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& sums) {
   static constexpr auto kKernels = dot_kernels<T, S>(std::make_integer_sequence<int, kDotRows>{});
-  const int64_t tile_rows = ceil_div(a.rows, ceil_div(a.rows, kDotRows));
+  const int64_t tiles = ceil_div(a.rows, kDotRows);
+  const int64_t tile_rows = ceil_div(a.rows, tiles);
+  const int64_t stretch = ceil_div(a.cols, tiles);
   for (int64_t col = 0; col < b.cols; col += kDotCols) {
     const S* columns[kDotCols];
     for (int index = 0; index < kDotCols; ++index) {
       columns[index] = b.at<S>(0, std::min(col + index, b.cols - 1));
     }
-    for (int64_t row = 0; row < a.rows; row += tile_rows) {
-      kKernels[std::min(tile_rows, a.rows - row) - 1](a.cols, a.at<T>(row), a.row_stride, columns,
-                                                      kDotCols * b.col_stride, sums.at<T>(row, col), sums.row_stride);
+    Ahead ahead = {kDotCols * b.col_stride, ceil_div(kLanes<T>, tiles)};
+    for (int64_t row = 0; row < a.rows; row += tile_rows, ahead.offset += stretch) {
+      kKernels[std::min(tile_rows, a.rows - row) - 1](a.cols, a.at<T>(row), a.row_stride, columns, ahead,
+                                                      sums.at<T>(row, col), sums.row_stride);
     }
   }
 }

@@ -11,6 +11,10 @@ namespace {
 
 // A strip of a is kTileRows * kDepthBytes = 18 KiB, well inside L1.
 constexpr int64_t kDepthBytes = 3072;
+// A shallower block of an a that must be packed keeps the copy in L2 as well.
+constexpr int64_t kPackedDepthBytes = 1024;
+// The next block of an operand is fetched beside the present one only if the L2 cache has room for both.
+constexpr int64_t kMostFetchedBytes = 160 << 10;
 // Half of an L2 cache: 1 MiB or more beside AVX-512, and 512 KiB beside AVX2.
 constexpr int64_t kBlockBytes = kVectorBytes == 64 ? 512 << 10 : 256 << 10;
 // Bounds the packed a (2 MiB) and the running sums (4 MiB). Each operand is packed once per this many rows or columns
@@ -53,8 +57,11 @@ void pack_columns(const Matrix a, T* buffer, int64_t strip_size) {
 template <typename T>
 class LeftBlock {
  public:
+  static bool in_place(const Matrix& a) { return a.dtype == kDTypeOf<T> && a.col_stride == 1; }
+
   explicit LeftBlock(const Matrix& a)
-      : stride_(round_up(a.cols, kLanes<T>) + kLanes<T>),
+      : depth_(a.cols),
+        stride_(round_up(a.cols, kLanes<T>) + kLanes<T>),
         buffer_(in_place(a) ? 0 : round_up(a.rows, kTileRows) * stride_) {
     if (in_place(a)) {
       first_ = {a.at<T>(0), a.row_stride, 1};
@@ -74,9 +81,15 @@ class LeftBlock {
     return {first_.data + row * stride_, first_.row_stride, first_.depth_stride};
   }
 
- private:
-  static bool in_place(const Matrix& a) { return a.dtype == kDTypeOf<T> && a.col_stride == 1; }
+  // The memory that a strip occupies.
+  Matrix memory_of(int64_t row, int64_t rows) const {
+    const T* data = strip(row).data;
+    return first_.depth_stride == 1 ? Matrix::of(data, rows, depth_, stride_)
+                                    : Matrix::of(data, 1, depth_ * kTileRows, 0);
+  }
 
+ private:
+  int64_t depth_;
   int64_t stride_;
   Scratch<T> buffer_;
   LeftOperand<T> first_;
@@ -84,7 +97,8 @@ class LeftBlock {
 
 template <typename T>
 void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>& out) {
-  const int64_t block_depth = even_block(a.cols, kDepthBytes / sizeof(T), kLanes<T>);
+  const int64_t block_depth =
+      even_block(a.cols, (LeftBlock<T>::in_place(a) ? kDepthBytes : kPackedDepthBytes) / sizeof(T), kLanes<T>);
   const int64_t col_limit = kBlockBytes / sizeof(T) / block_depth / kPanelCols<T> * kPanelCols<T>;
   const int64_t block_cols = even_block(b.cols, col_limit, kPanelCols<T>);
   const Scratch<T> packed(packed_size<T>(block_depth, block_cols));
@@ -94,12 +108,20 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
   const int64_t sum_stride = round_up(b.cols, kLanes<T>) + kLanes<T>;
   const Scratch<T> spare(out.holds_sums() ? 0 : (one_pass ? kTileRows : a.rows) * sum_stride);
 
+  Lookahead lookahead;
   for (int64_t k = 0; k == 0 || k < a.cols; k += block_depth) {
     const int64_t depth = std::min(block_depth, a.cols - k);
     const LeftBlock<T> left(a.col_range(k, depth));
     for (int64_t col = 0; col < b.cols; col += block_cols) {
       const int64_t cols = std::min(block_cols, b.cols - col);
       const RightOperand<T> right = pack_right(b.block(k, col, depth, cols), packed.data());
+      // What is packed next.
+      const bool last = col + cols == b.cols;
+      const int64_t next_k = last ? k + depth : k;
+      const int64_t next_col = last ? 0 : col + cols;
+      const int64_t next_depth = std::min(block_depth, a.cols - next_k);
+      const Matrix next_sources[] = {b.block(next_k, next_col, next_depth, std::min(block_cols, b.cols - next_col)),
+                                     last && !left.in_place(a) ? a.col_range(next_k, next_depth) : Matrix{}};
       for (int64_t row = 0; row < a.rows; row += kTileRows) {
         const int64_t rows = std::min<int64_t>(kTileRows, a.rows - row);
         const Destination<T> strip = out.block(row, col, rows, cols);
@@ -109,8 +131,21 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
         if (k == 0) {
           strip.begin(sums);
         }
+        lookahead.clear();
+        for (int index = 0; out.beside && k + depth == a.cols && index < 2; ++index) {
+          lookahead.add(out.beside[index].block(strip.row, strip.col, rows, cols));
+        }
+        if (const int64_t next = row + rows, count = std::min<int64_t>(kTileRows, a.rows - next); count > 0) {
+          lookahead.add(left.memory_of(next, count));
+          lookahead.add(out.c.block(next, col, count, cols));
+        }
+        for (const Matrix& source : next_sources) {
+          if (source.rows * source.cols * size_of(source.dtype) <= kMostFetchedBytes) {
+            lookahead.add(source, row / kTileRows, ceil_div(a.rows, kTileRows));
+          }
+        }
         multiply_block(rows, cols, depth, left.strip(row), right, sums.at<T>(0), sums.row_stride,
-                       k > 0 || out.accumulate);
+                       k > 0 || out.accumulate, &lookahead);
         if (k + depth == a.cols) {
           strip.finish(sums);
         }

@@ -13,6 +13,7 @@ struct Destination {
   bool accumulate = false;
   const T* bias = nullptr;  // indexed, like the epilogue, by position in the whole result
   FunctionRef<void(const Strip&)> epilogue = {};
+  const Matrix* beside = nullptr;  // the options' two, likewise whole
   int64_t row = 0;
   int64_t col = 0;
   int worker = 0;
@@ -22,6 +23,7 @@ struct Destination {
             accumulate,
             bias,
             epilogue,
+            beside,
             row + first_row,
             col + first_col,
             worker};

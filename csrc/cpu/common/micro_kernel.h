@@ -5,6 +5,7 @@
 // transpose, or by a matrix with few columns, make it the A. B is read a vector at a time.
 #pragma once
 
+#include "cpu/common/lookahead.h"
 #include "cpu/common/vec_memory.h"
 
 namespace fusedops::cpu {
@@ -47,8 +48,10 @@ struct RightOperand {
 };
 
 // Computes one tile, within one panel of a packed B, and calls epilogue(tile) with a Vec<T>[Rows][Vectors].
+// All but the smallest tiles also fetch a line of `lookahead` for every two steps of the depth.
 template <int Rows, int Vectors, typename T, typename S, typename Epilogue>
-FUSEDOPS_INLINE void micro_kernel(int64_t depth, LeftOperand<T> a, RightOperand<S> b, Epilogue&& epilogue) {
+FUSEDOPS_INLINE void micro_kernel(int64_t depth, LeftOperand<T> a, RightOperand<S> b, Epilogue&& epilogue,
+                                  Lookahead* lookahead = nullptr) {
   // Two FMA units of latency 4 need 8 independent sums, so a small tile keeps several over interleaved k.
   constexpr int kChains = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 4 ? 2 : 1;
   Vec<T> sums[kChains][Rows][Vectors] = {};
@@ -84,6 +87,15 @@ FUSEDOPS_INLINE void micro_kernel(int64_t depth, LeftOperand<T> a, RightOperand<
       sums[0][row][index % Vectors] += sums[1 + index / (Rows * Vectors)][row][index % Vectors];
     }
   }
+  if (kChains == 1 && lookahead) {
+    const auto [lines, count] = lookahead->take(depth / 2);
+    depth -= 2 * count;
+    for (int64_t index = 0; index < count; ++index) {
+      Lookahead::fetch(lines[index]);
+      step(sums[0]);
+      step(sums[0]);
+    }
+  }
   for (; depth > 0; --depth) {
     step(sums[0]);
   }
@@ -106,6 +118,6 @@ FUSEDOPS_INLINE void for_each_in_tile(V (&tile)[Rows][Vectors], Body&& body) {
 // calling thread. Nothing past `cols` is written. Compiled once, for every S.
 template <typename S>
 void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<Acc<S>> a, RightOperand<S> b, Acc<S>* c,
-                    int64_t c_stride, bool accumulate);
+                    int64_t c_stride, bool accumulate, Lookahead* lookahead = nullptr);
 
 }  // namespace fusedops::cpu

@@ -8,6 +8,12 @@ namespace {
 // Both have contiguous rows.
 template <typename From, typename To>
 void copy_rows(const Matrix source, const Matrix target) {
+  if (source.cols < kLanes<Acc<To>>) {
+    for (int64_t row = 0; row < source.rows; ++row) {
+      store(target.at<To>(row), load(source.at<From>(row), int(source.cols)), int(source.cols));
+    }
+    return;
+  }
   for (int64_t row = 0; row < source.rows; ++row) {
     const From* from = source.at<From>(row);
     To* to = target.at<To>(row);
@@ -35,6 +41,25 @@ FUSEDOPS_INLINE void transpose_square(const From* from, int64_t from_stride, To*
   }
 }
 
+// The same for half a square, as a narrow attention head has: kLanes runs of at most kLanes / 2 elements.
+template <typename From, typename To>
+FUSEDOPS_INLINE void transpose_short_runs(const From* from, int64_t from_stride, To* to, int64_t to_stride, int rows) {
+  constexpr int kHalf = kLanes<Acc<To>> / 2;
+  Vec<Acc<To>> squares[kHalf];
+  FUSEDOPS_UNROLL
+  for (int col = 0; col < kHalf; ++col) {
+    squares[col] =
+        interleave<kHalf, 0>(load(from + col * from_stride, rows), load(from + (col + kHalf) * from_stride, rows));
+  }
+  transpose(squares);
+  FUSEDOPS_UNROLL
+  for (int row = 0; row < kHalf; ++row) {
+    if (row < rows) {
+      store(to + row * to_stride, squares[row]);
+    }
+  }
+}
+
 // The source has contiguous columns, and the target contiguous rows.
 template <typename From, typename To>
 void copy_transposing(const Matrix source, const Matrix target) {
@@ -47,6 +72,8 @@ void copy_transposing(const Matrix source, const Matrix target) {
       To* to = target.at<To>(row, col);
       if (rows == kLanes<T> && cols == kLanes<T>) {
         transpose_square(from, source.col_stride, to, target.row_stride, Whole<T>{}, Whole<T>{});
+      } else if (rows <= kLanes<T> / 2 && cols == kLanes<T>) {
+        transpose_short_runs(from, source.col_stride, to, target.row_stride, rows);
       } else {
         transpose_square(from, source.col_stride, to, target.row_stride, rows, cols);
       }
@@ -70,6 +97,29 @@ void copy_as(const Matrix& source, const Matrix& target) {
 }
 
 }  // namespace
+
+template <typename T>
+void pack_whole_panels(const Matrix& b, T* buffer) {
+  constexpr int64_t kRowsAhead = 4;
+  dispatch_storage<T>(b.dtype, [b, buffer](auto stored) {
+    using S = decltype(stored);
+    for (int64_t row = 0; row < b.rows; ++row) {
+      const S* const source = b.at<S>(row);
+      const S* const ahead = b.at<S>(std::min(row + kRowsAhead, b.rows - 1));
+      for (int64_t col = 0; col < b.cols; col += kPanelCols<T>) {
+        T* const target = buffer + col * b.rows + row * kPanelCols<T>;
+        FUSEDOPS_UNROLL
+        for (int lane = 0; lane < kPanelCols<T>; lane += kLanes<T>) {
+          __builtin_prefetch(ahead + col + lane, 0, 2);
+          store(target + lane, load(source + col + lane));
+        }
+      }
+    }
+  });
+}
+
+template void pack_whole_panels(const Matrix&, float*);
+template void pack_whole_panels(const Matrix&, double*);
 
 void copy_matrix(const Matrix& source, const Matrix& target) {
   if (target.col_stride != 1 && target.row_stride == 1) {

@@ -45,12 +45,21 @@ int64_t packed_size(int64_t depth, int64_t cols) {
   return depth * round_up(cols, kPanelCols<Acc<S>>);
 }
 
+// pack_right for contiguous rows, which it reads from end to end for the sake of the hardware prefetcher.
+template <typename T>
+void pack_whole_panels(const Matrix& b, T* buffer);
+
 // Copies b, [depth, cols], into contiguous panels of S, with zeros up to a whole vector. Panel p starts at
 // packed_size(depth, p * kPanelCols), so that threads can each pack a range of whole panels.
 template <typename S>
 RightOperand<S> pack_right(const Matrix& b, S* buffer) {
   constexpr int kCols = kPanelCols<Acc<S>>;
-  for (int64_t col = 0; col < b.cols; col += kCols) {
+  const bool by_rows = b.col_stride == 1 && std::is_same_v<S, Acc<S>>;
+  const int64_t whole = by_rows ? b.cols / kCols * kCols : 0;
+  if (whole > 0) {
+    pack_whole_panels(b.col_range(0, whole), reinterpret_cast<Acc<S>*>(buffer));
+  }
+  for (int64_t col = whole; col < b.cols; col += kCols) {
     const int64_t cols = b.cols - col < kCols ? b.cols - col : kCols;
     S* panel = buffer + col * b.rows;
     if (cols % kLanes<Acc<S>> != 0) {

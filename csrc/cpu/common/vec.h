@@ -155,10 +155,9 @@ FUSEDOPS_INLINE Element<V> reduce_max(V v) {
   return fold_lanes<1>(v, [](V a, V b) { return max(a, b); })[0];
 }
 
-// Transposes a square of kLanes vectors.
+// Transposes a square of kLanes vectors. With fewer, each run of Count lanes is a square of its own.
 template <int Run = 1, typename V, int Count>
 FUSEDOPS_INLINE void transpose(V (&rows)[Count]) {
-  static_assert(Count == kLanes<Element<V>>);
   if constexpr (Run < Count) {
     FUSEDOPS_UNROLL
     for (int row = 0; row < Count; ++row) {

@@ -1,10 +1,10 @@
-// Elementary functions of Vec<float> and Vec<double>, good to a few units in the last place.
+// Elementary functions of Vec<float>, Vec<double> and their bundles, good to a few units in the last place.
 //
 // NaN gives NaN, and infinities give the function's limits. exp gives 0 rather than a subnormal number. The
 // polynomials are Chebyshev fits, listed from the highest power down.
 #pragma once
 
-#include "cpu/common/vec.h"
+#include "cpu/common/bundle.h"
 
 namespace fusedops::cpu {
 namespace detail {
@@ -58,11 +58,11 @@ struct MathConstants<double> {
       -0.66538250289005681,   0.76919304975006296};
 };
 
-template <typename T, int Count>
-FUSEDOPS_INLINE Vec<T> polynomial(Vec<T> x, const T (&coefficients)[Count]) {
-  Vec<T> sum = broadcast(coefficients[0]);
+template <typename V, typename T, int Count>
+FUSEDOPS_INLINE V polynomial(const V& x, const T (&coefficients)[Count]) {
+  V sum = fma(broadcast(coefficients[0]), x, broadcast(coefficients[1]));
   FUSEDOPS_UNROLL
-  for (int index = 1; index < Count; ++index) {
+  for (int index = 2; index < Count; ++index) {
     sum = fma(sum, x, broadcast(coefficients[index]));
   }
   return sum;
@@ -86,29 +86,27 @@ FUSEDOPS_INLINE ExpParts<V> split_exp(V x) {
   const V shifted = fma(x, broadcast(T(1.4426950408889634)), broadcast(kShifter));
   const V n = shifted - kShifter;
   const V r = fma(n, broadcast(-C::kLn2Low), fma(n, broadcast(-C::kLn2High), x));
-  return {bit_cast<V>(bit_cast<Bits>(shifted) << C::kMantissaBits), fma(r * r, polynomial(r, C::kExpSeries), r)};
+  const auto as_exponent = [](Vec<T> v) { return bit_cast<Vec<T>>(bit_cast<Bits>(v) << C::kMantissaBits); };
+  return {zip(as_exponent, shifted), fma(r * r, polynomial(r, C::kExpSeries), r)};
 }
 
 }  // namespace detail
 
-// exp for x <= 0, as in a softmax: it saves the guard against overflow.
+// x must be at most kExpHighest.
 template <typename V>
-FUSEDOPS_INLINE V exp_nonpositive(V x) {
+FUSEDOPS_INLINE V exp_bounded(V x) {
   using T = Element<V>;
-  const V lowest = broadcast(detail::MathConstants<T>::kExpLowest);
-  const auto [half_power, fraction] = detail::split_exp(max(lowest, x));
-  return x < lowest ? V{} : half_power * fma(fraction, broadcast(T(2)), broadcast(T(2)));
-}
-
-template <typename V>
-FUSEDOPS_INLINE V exp(V x) {
-  return exp_nonpositive(min(broadcast(detail::MathConstants<Element<V>>::kExpHighest), x));
+  constexpr T kLowest = detail::MathConstants<T>::kExpLowest;
+  const auto [half_power, fraction] = detail::split_exp(zip([](Vec<T> v) { return max(broadcast(kLowest), v); }, x));
+  const V result = half_power * fma(fraction, broadcast(T(2)), broadcast(T(2)));
+  return zip([](Vec<T> v, Vec<T> power) { return v < kLowest ? Vec<T>{} : power; }, x, result);
 }
 
 template <typename V>
 FUSEDOPS_INLINE V sigmoid(V x) {
   using T = Element<V>;
-  return T(1) / (T(1) + exp(-x));
+  constexpr T kHighest = detail::MathConstants<T>::kExpHighest;
+  return T(1) / (T(1) + exp_bounded(zip([](Vec<T> v) { return min(broadcast(kHighest), -v); }, x)));
 }
 
 // From e^(2|x|) - 1, formed without cancellation, so that small arguments keep their relative accuracy.
@@ -116,11 +114,10 @@ template <typename V>
 FUSEDOPS_INLINE V tanh(V x) {
   using T = Element<V>;
   constexpr T kSaturated = 20;  // tanh rounds to 1 from here on, in double too
-  const V magnitude = min(broadcast(kSaturated), abs(x));
+  const V magnitude = zip([](Vec<T> v) { return min(broadcast(kSaturated), abs(v)); }, x);
   const auto [half_power, fraction] = detail::split_exp(magnitude + magnitude);
   const V half_expm1 = fma(half_power, fraction, half_power - T(0.5));
-  const V result = half_expm1 / (half_expm1 + T(1));
-  return x < T(0) ? -result : result;
+  return zip([](Vec<T> v, Vec<T> result) { return v < T(0) ? -result : result; }, x, half_expm1 / (half_expm1 + T(1)));
 }
 
 template <typename V>
@@ -134,11 +131,12 @@ template <typename V>
 FUSEDOPS_INLINE Normal<V> standard_normal(V x) {
   using T = Element<V>;
   using C = detail::MathConstants<T>;
-  const V gaussian = exp_nonpositive(x * x * T(-0.5));
-  const V reciprocal = T(1) / (abs(x) + C::kTailPivot);
+  const V gaussian = exp_bounded(x * x * T(-0.5));
+  const V reciprocal = T(1) / zip([](Vec<T> v) { return abs(v) + C::kTailPivot; }, x);
   const V mapped = fma(reciprocal, broadcast(-2 * C::kTailPivot), broadcast(T(1)));
   const V tail = gaussian * reciprocal * detail::polynomial(mapped, C::kTailSeries);
-  return {x < T(0) ? tail : T(1) - tail, gaussian * T(0.3989422804014327)};
+  const V cdf = zip([](Vec<T> v, Vec<T> lower) { return v < T(0) ? lower : T(1) - lower; }, x, tail);
+  return {cdf, gaussian * T(0.3989422804014327)};
 }
 
 }  // namespace fusedops::cpu

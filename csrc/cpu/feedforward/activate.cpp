@@ -22,26 +22,26 @@ template <Activation Kind, typename V>
 FUSEDOPS_INLINE ValueAndSlope<V> evaluate(V v) {
   using T = Element<V>;
   if constexpr (Kind == Activation::kRelu) {
-    return {max(V{}, v), v <= T(0) ? V{} : broadcast(T(1))};
+    return {zip([](Vec<T> x) { return max(Vec<T>{}, x); }, v),
+            zip([](Vec<T> x) { return x <= T(0) ? Vec<T>{} : broadcast(T(1)); }, v)};
   } else if constexpr (Kind == Activation::kGelu) {
     const Normal<V> normal = standard_normal(v);
     return {v * normal.cdf, fma(v, normal.pdf, normal.cdf)};
+  } else if constexpr (Kind == Activation::kSilu) {
+    const V gate = sigmoid(v);
+    const V value = v * gate;
+    return {value, fma(value, T(1) - gate, gate)};
   } else {
-    // v * sigmoid(u), where u is v times a quadratic, or v itself for silu.
-    V u = v;
-    V u_slope = broadcast(T(1));
-    if constexpr (Kind == Activation::kGeluTanh) {
-      u = v * fma(v * v, broadcast(T(kGeluTanhCubic)), broadcast(T(kGeluTanhLinear)));
-      u_slope = fma(v * v, broadcast(T(3 * kGeluTanhCubic)), broadcast(T(kGeluTanhLinear)));
-    }
-    const V gate = sigmoid(u);
+    // v * sigmoid(u), where u is v times a quadratic.
+    const V gate = sigmoid(v * fma(v * v, broadcast(T(kGeluTanhCubic)), broadcast(T(kGeluTanhLinear))));
+    const V u_slope = fma(v * v, broadcast(T(3 * kGeluTanhCubic)), broadcast(T(kGeluTanhLinear)));
     const V value = v * gate;
     return {value, fma(value * (T(1) - gate), u_slope, gate)};
   }
 }
 
 template <Activation Kind, bool Backward, typename T>
-void activate_rows(const ActivateBlock<T>& block) {
+__attribute__((flatten)) void activate_rows(const ActivateBlock<T>& block) {
   const int64_t cols = block.product.cols;
   const T* bias = block.bias ? block.bias + block.col : nullptr;
   const DropoutMask<T> mask(block.dropout, cols);
@@ -50,17 +50,22 @@ void activate_rows(const ActivateBlock<T>& block) {
     T* hidden = row_or_null<T>(block.hidden, row);
     T* grad = row_or_null<T>(block.grad, row);
     const auto factors = mask.draw(block.row + row, block.col, cols);
-    for_each_vector<T>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
-      const Vec<T> biased = load(product + col, count) + (bias ? load(bias + col, count) : Vec<T>{});
+    for_each_bundle<T>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
+      auto biased = load(product + col, count);
+      if (bias) {
+        biased = biased + load(bias + col, count);
+      }
       const auto [value, slope] = evaluate<Kind>(biased);
-      const Vec<T> factor = factors[col];
+      const auto factor = generate<T>(count, [&](int offset) { return factors[col + offset]; });
       if (!Backward || hidden) {
         store(hidden + col, value * factor, count);
       }
       if constexpr (Backward) {
         // relu selects where the others multiply, so that a NaN gradient stops at a unit that is off.
-        const Vec<T> upstream = load(grad + col, count) * factor;
-        store(grad + col, Kind == Activation::kRelu ? (slope == T(0) ? Vec<T>{} : upstream) : upstream * slope, count);
+        const auto chain = [](Vec<T> upstream, Vec<T> by) {
+          return Kind == Activation::kRelu ? (by == T(0) ? Vec<T>{} : upstream) : upstream * by;
+        };
+        store(grad + col, zip(chain, load(grad + col, count) * factor, slope), count);
       }
     });
   }

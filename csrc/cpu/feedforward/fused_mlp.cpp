@@ -57,7 +57,7 @@ void forward(const Mlp& whole, const Matrix& y) {
       }
       activate_block<T>({mlp.activation, mlp.dropout, bias.data(), strip.row, strip.col, strip.sums, strip.sums});
     };
-    gemm(mlp.a, mlp.w1, hidden, {false, {}, epilogue});
+    gemm(mlp.a, mlp.w1, hidden, {false, {}, epilogue, {mlp.product}});
     gemm(hidden, mlp.w2, y.row_range(first, rows));
   }
 }
@@ -105,7 +105,7 @@ void backward(const Mlp& whole, const MlpGrads& grads) {
       activate_strip_grad(mlp, bias.data(), strip, hidden);
       grad_bias.add(strip.worker, strip.sums, strip.col);
     };
-    gemm(grad_y, mlp.w2.transposed(), grad_product, {false, {}, epilogue});
+    gemm(grad_y, mlp.w2.transposed(), grad_product, {false, {}, epilogue, {mlp.product, hidden}});
     if (grads.grad_w2) {
       gemm(hidden.transposed(), grad_y, grads.grad_w2, {first > 0});
     }

@@ -43,69 +43,163 @@ class BackwardWorker {
         bias_grads_(bias_grads),
         needs_d_scores_(grads.q || grads.k || !bias_grads.empty()),
         scores_(attention),
-        keys_(attention.keys, attention.width),
-        v_transposed_(attention.width, key_stride<T>(attention.keys)),
+        k_(scores_.narrow() ? 0 : attention.keys, width_stride<T>(attention.width)),
+        v_transposed_(scores_.narrow() ? 0 : attention.width, key_stride<T>(attention.keys)),
+        narrow_v_(scores_.narrow() ? attention.keys : 0),
         weights_(kQueryBlock, v_transposed_.stride),
         d_scores_(kQueryBlock, v_transposed_.stride),
         g_(kQueryBlock, width_stride<T>(attention.width)),
         gate_(kQueryBlock, g_.stride),
         result_(kQueryBlock, g_.stride) {}
 
-  void run(int64_t task_index, const Task& task, const KeySums<T>& sums) {
+  void run(int64_t task_index, const Task& task, const Task* next, const KeySums<T>& sums) {
     scores_.start_task(task);
-    v_transposed_.fill_from(key_side(attention_, attention_.v, task).transposed());
-    if (grads_.q) {
-      keys_.fill_from(key_side(attention_, attention_.k, task));
+    const Matrix v = key_side(attention_, attention_.v, task);
+    scores_.narrow() ? narrow_v_.fill_from(v) : v_transposed_.fill_from(v.transposed());
+    if (grads_.q && !scores_.narrow()) {
+      k_.fill_from(key_side(attention_, attention_.k, task));
     }
     for (int64_t query = task.queries.begin; query < task.queries.end; query += kQueryBlock) {
       const Range queries = {query, std::min(query + kQueryBlock, task.queries.end)};
-      const int64_t rows = queries.size();
-      // sums^T[C, keys] += left^T @ block
-      const auto add_key_sums = [&](const Buffer<T>& left, const Buffer<T>& block, Range keys, T* target) {
-        multiply_block<T>(attention_.width, round_up(keys.size(), kLanes<T>), rows, {left[0], 1, left.stride},
-                          {block[0] + keys.begin, block.stride}, target + keys.begin, sums.rows.stride,
-                          query > task.queries.begin);
-      };
       start_queries(task, queries);
-      for_each_key_block([&](Range keys) {
-        recompute_weights(queries, keys);
-        if (grads_.v) {
-          add_key_sums(g_, weights_, keys, sums.v());
-        }
-        if (needs_d_scores_) {
-          differentiate_weights(rows, keys);
-        }
-      });
-      if (!needs_d_scores_) {
-        continue;
-      }
-      for (int64_t row = 0; row < rows; row += kLanes<T>) {
-        store(mean_ + row, sum_each(lanes_ + row) * load(inverse_sum_ + row));
-      }
+      list_upcoming(Upcoming(attention_, task, next, queries, lookahead_));
       result_.clear();
-      for_each_key_block([&](Range keys) {
-        const Rows<const T> d_scores = {d_scores_[0] + keys.begin, d_scores_.stride};
-        differentiate_scores(rows, keys);
-        bias_grads_.add(task_index, queries, keys, d_scores);
-        if (grads_.k) {
-          add_key_sums(scores_.q(), d_scores_, keys, sums.k());
-        }
-        if (grads_.q) {
-          keys_.add(rows, keys, d_scores, result_);
-        }
-      });
+      const Block block = {task_index, queries, sums, query > task.queries.begin};
+      scores_.narrow() ? run_narrow(block) : run_wide(block);
       if (grads_.q) {
-        scale_rows(result_, rows, [scale = scores_.scale()](int64_t) { return scale; });
+        scale_rows(result_, queries.size(), [scale = scores_.scale()](int64_t) { return scale; });
         result_.copy_to(query_side(attention_, grads_.q, task, queries));
       }
     }
   }
 
  private:
+  struct Block {
+    int64_t task_index;
+    Range queries;
+    const KeySums<T>& sums;
+    bool sums_begun;
+  };
+
   template <typename Body>
   void for_each_key_block(Body body) const {
     for (int64_t key = 0; key < attention_.keys; key += kKeyBlock) {
       body(Range{key, std::min(key + kKeyBlock, attention_.keys)});
+    }
+  }
+
+  void list_upcoming(const Upcoming& upcoming) const {
+    const void* const out = attention_.gate ? attention_.out : nullptr;
+    for (const void* array :
+         std::initializer_list<const void*>{attention_.q, grads_.out, attention_.gate, out, grads_.gate, grads_.q}) {
+      upcoming.queries_of(array);
+    }
+    upcoming.next_keys_of(attention_.k);
+    upcoming.next_keys_of(attention_.v);
+    upcoming.own_keys_of(grads_.k);
+    upcoming.own_keys_of(grads_.v);
+  }
+
+  // target[C, keys] += left^T @ right
+  void add_key_sums(const Block& block, const Buffer<T>& left, const Buffer<T>& right, Range keys, T* target) {
+    multiply_block<T>(attention_.width, round_up(keys.size(), kLanes<T>), block.queries.size(),
+                      {left[0], 1, left.stride}, {right[0] + keys.begin, right.stride}, target + keys.begin,
+                      block.sums.rows.stride, block.sums_begun, &lookahead_);
+  }
+
+  void run_wide(const Block& block) {
+    const int64_t rows = block.queries.size();
+    for_each_key_block([&](Range keys) {
+      recompute_weights(block.queries, keys);
+      if (grads_.v) {
+        add_key_sums(block, g_, weights_, keys, block.sums.v());
+      }
+      if (needs_d_scores_) {
+        differentiate_weights(rows, keys);
+      }
+    });
+    if (!needs_d_scores_) {
+      return;
+    }
+    for (int64_t row = 0; row < rows; row += kLanes<T>) {
+      store(mean_ + row, sum_each(lanes_ + row) * load(inverse_sum_ + row));
+    }
+    for_each_key_block([&](Range keys) {
+      const Rows<const T> d_scores = {d_scores_[0] + keys.begin, d_scores_.stride};
+      differentiate_scores(rows, keys);
+      bias_grads_.add(block.task_index, block.queries, keys, d_scores);
+      if (grads_.k) {
+        add_key_sums(block, scores_.q(), d_scores_, keys, block.sums.k());
+      }
+      if (grads_.q) {
+        add_weighted(rows, keys, d_scores, k_, result_, lookahead_);
+      }
+    });
+  }
+
+  // Where all the keys and values fit in L1, a few queries at a time go through both sweeps and stay there too.
+  void run_narrow(const Block& block) {
+    constexpr int64_t kCachedQueries = 4;
+    const Range all = block.queries;
+    const int64_t step = attention_.keys <= kKeyBlock ? kCachedQueries : kQueryBlock;
+    for (int64_t first = all.begin; first < all.end; first += step) {
+      const Range queries = {first, std::min(first + step, all.end)};
+      const Range rows = {first - all.begin, queries.end - all.begin};
+      for_each_key_block([&](Range keys) { weigh_narrow(queries, rows, keys); });
+      for_each_key_block([&](Range keys) {
+        differentiate_narrow(rows, keys);
+        bias_grads_.add(block.task_index, queries, keys, {d_scores_[rows.begin] + keys.begin, d_scores_.stride});
+      });
+    }
+    for_each_key_block([&](Range keys) {
+      if (grads_.k) {
+        add_key_sums(block, scores_.q(), d_scores_, keys, block.sums.k());
+      }
+      if (grads_.v) {
+        add_key_sums(block, g_, weights_, keys, block.sums.v());
+      }
+    });
+  }
+
+  // recompute_weights and differentiate_weights, in one sweep.
+  __attribute__((noinline)) void weigh_narrow(Range queries, Range rows, Range keys) {
+    const Rows<const T> pair_bias =
+        scores_.pair_biases(queries, keys, {weights_[rows.begin] + keys.begin, weights_.stride});
+    const T* const v = narrow_v_.data() + keys.begin * kNarrowWidth<T>;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const NarrowScores<T> scores_at = scores_.of_row(row, keys, pair_bias[row - rows.begin]);
+      const NarrowRow<T> g(g_[row]);
+      T* const weights = weights_[row] + keys.begin;
+      T* const d_weights = d_scores_[row] + keys.begin;
+      const T maximum = max_[row];
+      Vec<T> dot = lanes_[row];
+      for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
+        const auto scores = scores_at(key, count);
+        const auto d_weight = g.dot(v, key, count);
+        store(d_weights + key, d_weight);
+        const auto weight = softmax_exp(scores - maximum);
+        store(weights + key, weight);
+        dot += sum_parts(weight * d_weight);
+      });
+      lanes_[row] = dot;
+      lookahead_.fetch_next(kNarrowFetches);
+    }
+  }
+
+  // differentiate_scores and the product that gives d_q, in one sweep.
+  __attribute__((noinline)) void differentiate_narrow(Range rows, Range keys) {
+    const T* const k = scores_.narrow_k(keys);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const T* const weights = weights_[row] + keys.begin;
+      T* const d_scores = d_scores_[row] + keys.begin;
+      const T mean = reduce_sum(lanes_[row]) * inverse_sum_[row];
+      NarrowSum<T> d_q;
+      for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
+        const auto d_score = load(weights + key, count) * (load(d_scores + key, count) - mean);
+        store(d_scores + key, d_score);
+        d_q.add(d_score, k, key);
+      });
+      d_q.add_to_row(result_[row]);
     }
   }
 
@@ -126,12 +220,12 @@ class BackwardWorker {
       T* const g = g_[0];
       T* const result = result_[0];
       const T* const gate = gate_[0];
-      for (int64_t index = 0; index < rows * g_.stride; index += kLanes<T>) {
-        const Vec<T> open = sigmoid(load(gate + index));
-        const Vec<T> d_out = load(g + index);
-        store(result + index, d_out * load(result + index) * (T(1) - open));
+      for_each_padded_bundle<T>(rows * g_.stride, [&](int64_t index, auto count) {
+        const auto open = sigmoid(load(gate + index, count));
+        const auto d_out = load(g + index, count);
+        store(result + index, d_out * load(result + index, count) * (T(1) - open));
         store(g + index, d_out * open);
-      }
+      });
       if (grads_.gate) {
         result_.copy_to(query_side(attention_, grads_.gate, task, queries));
       }
@@ -144,11 +238,12 @@ class BackwardWorker {
     const Rows<T> weights = {weights_[0] + keys.begin, weights_.stride};
     const T* const maxima = max_;
     const auto exponentiate = [=](int64_t row, int64_t col, auto& tile) __attribute__((always_inline)) {
-      for_each_in_tile(tile, [&](int tile_row, int, Vec<T>& score)
-                                 __attribute__((always_inline)) { score -= maxima[row + tile_row]; });
-      for_each_in_tile(tile, [&](int tile_row, int vector, Vec<T> score) __attribute__((always_inline)) {
-        store(weights[row + tile_row] + col + vector * kLanes<T>, softmax_exp(score));
-      });
+      constexpr Several<std::extent_v<std::remove_reference_t<decltype(tile)>, 1>> kCount;
+      FUSEDOPS_UNROLL
+      for (int tile_row = 0; tile_row < kScoreRows; ++tile_row) {
+        const auto scores = generate<T>(kCount, [&](int offset) { return tile[tile_row][offset / kLanes<T>]; });
+        store(weights[row + tile_row] + col, softmax_exp(scores - maxima[row + tile_row]));
+      }
     };
     scores_.for_each_tile(queries, keys, weights, exponentiate);
   }
@@ -190,8 +285,9 @@ class BackwardWorker {
   const BiasGradients<T>& bias_grads_;
   const bool needs_d_scores_;
   Scores<T> scores_;
-  const WeightedSum<T> keys_;
+  const Buffer<T> k_;
   const Buffer<T> v_transposed_;
+  const NarrowHead<T> narrow_v_;
   const Buffer<T> weights_;   // [kQueryBlock, K]
   const Buffer<T> d_scores_;  // [kQueryBlock, K]
   const Buffer<T> g_;         // [kQueryBlock, C], as are the next two
@@ -201,6 +297,7 @@ class BackwardWorker {
   T max_[kQueryBlock] = {};
   T inverse_sum_[kQueryBlock] = {};
   T mean_[kQueryBlock];
+  Lookahead lookahead_;
 };
 
 template <typename T>
@@ -219,7 +316,7 @@ void backward_as(const Attention& attention, const Gradients& grads) {
     const Range tasks = schedule.tasks_of(worker);
     for (int64_t index = tasks.begin; index < tasks.end; ++index) {
       const KeySums<T> sums(attention, parts > 1 ? &partial_sums[index * sums_size] : own_sums.data());
-      state.run(index, schedule.tasks[index], sums);
+      state.run(index, schedule.tasks[index], schedule.after(index, tasks), sums);
       if (parts == 1) {
         sums.store(attention, grads, schedule.tasks[index]);
       }
@@ -231,7 +328,7 @@ void backward_as(const Attention& attention, const Gradients& grads) {
       for (int64_t head = begin; head < end; ++head) {
         T* const total = &partial_sums[head * sums_size];
         for (int64_t part = 1; part < parts; ++part) {
-          add_to(total, &partial_sums[(part * heads + head) * sums_size], sums_size);
+          add_row(&partial_sums[(part * heads + head) * sums_size], total, sums_size);
         }
         KeySums<T>(attention, total).store(attention, grads, schedule.tasks[head]);
       }

@@ -50,7 +50,7 @@ void BiasGradients<T>::add(int64_t task, Range queries, Range keys, Rows<const T
       const T* const source = block[row];
       T* const target = slice[first_query + row];
       if (strides_[bias]->key) {
-        add_to(target + keys.begin, source, keys.size());
+        add_row(source, target + keys.begin, keys.size());
       } else {
         Vec<T> sum = {};
         for_each_vector<T>(keys.size(), [&](int64_t col, auto count) { sum += load(source + col, count); });
@@ -71,7 +71,7 @@ void BiasGradients<T>::merge_copies() const {
   parallel_workers(workers, [&](int worker) {
     for (const Copy& copy : copies_) {
       const Range range = share(copy.size, worker, workers, kLanes<T>);
-      add_to(copy.original + range.begin, copy.values.get() + range.begin, range.size());
+      add_row(copy.values.get() + range.begin, copy.original + range.begin, range.size());
     }
   });
 }

@@ -11,25 +11,43 @@ class ForwardWorker {
   explicit ForwardWorker(const Attention& attention)
       : attention_(attention),
         scores_(attention),
-        values_(attention.keys, attention.width),
+        v_(scores_.narrow() ? 0 : attention.keys, width_stride<T>(attention.width)),
+        narrow_v_(scores_.narrow() ? attention.keys : 0),
         block_(kQueryBlock, key_stride<T>(std::min(attention.keys, kKeyBlock))),
         out_(kQueryBlock, width_stride<T>(attention.width)),
         gate_(kQueryBlock, out_.stride) {}
 
-  void run(const Task& task) {
+  void run(const Task& task, const Task* next) {
     scores_.start_task(task);
-    values_.fill_from(key_side(attention_, attention_.v, task));
+    const Matrix v = key_side(attention_, attention_.v, task);
+    scores_.narrow() ? narrow_v_.fill_from(v) : v_.fill_from(v);
     for (int64_t query = task.queries.begin; query < task.queries.end; query += kQueryBlock) {
       const Range queries = {query, std::min(query + kQueryBlock, task.queries.end)};
       scores_.start_queries(task, queries);
+      const Upcoming upcoming(attention_, task, next, queries, lookahead_);
+      for (const void* array : {attention_.q, attention_.gate, static_cast<const void*>(attention_.out)}) {
+        upcoming.queries_of(array);
+      }
+      upcoming.next_keys_of(attention_.k);
+      upcoming.next_keys_of(attention_.v);
       out_.clear();
       std::fill_n(max_, kQueryBlock, std::numeric_limits<T>::lowest());
       std::fill_n(sum_, kQueryBlock, T(0));
       for (int64_t key = 0; key < attention_.keys; key += kKeyBlock) {
         const Range keys = {key, std::min(key + kKeyBlock, attention_.keys)};
-        score(queries, keys);
-        exponentiate(queries.size(), keys);
-        values_.add(queries.size(), keys, {block_[0], block_.stride}, out_);
+        if (scores_.narrow()) {
+          score_narrow(queries, keys);
+          raise_maxima(queries.size(), keys);
+          attend_narrow(queries.size(), keys);
+        } else {
+          score(queries, keys);
+          raise_maxima(queries.size(), keys);
+          exponentiate(queries.size(), keys);
+          add_weighted<T>(queries.size(), keys, {block_[0], block_.stride}, v_, out_, lookahead_);
+        }
+        for (int64_t row = 0; row < kQueryBlock; row += kLanes<T>) {
+          store(sum_ + row, load(sum_ + row) + sum_each(lanes_ + row));
+        }
       }
       finish(task, queries);
     }
@@ -54,33 +72,68 @@ class ForwardWorker {
     scores_.for_each_tile(queries, keys, block, keep);
   }
 
-  // Turns block_ into exp(score - max), and brings the running sums to the new maxima. A maximum starts at the lowest
-  // finite number, so that hidden keys give exp(-inf) and never exp(-inf + inf).
-  __attribute__((noinline)) void exponentiate(int64_t rows, Range keys) {
+  __attribute__((noinline)) void score_narrow(Range queries, Range keys) {
+    const Rows<const T> pair_bias = scores_.pair_biases(queries, keys, {block_[0], block_.stride});
+    for (int64_t row = 0; row < queries.size(); ++row) {
+      const NarrowScores<T> scores_at = scores_.of_row(row, keys, pair_bias[row]);
+      T* const scores = block_[row];
+      Vec<T> maxima = broadcast(max_[row]);
+      for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
+        const auto score = scores_at(key, count);
+        store(scores + key, score);
+        maxima = max(fold_parts(score, max<Vec<T>>), maxima);
+      });
+      lanes_[row] = maxima;
+      lookahead_.fetch_next(kNarrowFetches);
+    }
+  }
+
+  // Brings the running sums to the maxima in lanes_. A maximum starts at the lowest finite number, so that hidden keys
+  // give exp(-inf) and never exp(-inf + inf).
+  void raise_maxima(int64_t rows, Range keys) {
     alignas(kVectorBytes) T decay[kQueryBlock];
     for (int64_t row = 0; row < kQueryBlock; row += kLanes<T>) {
       const Vec<T> maxima = reduce_each(lanes_ + row, [](Vec<T> a, Vec<T> b) { return max(a, b); });
       store(decay + row, softmax_exp(load(max_ + row) - maxima));
       store(max_ + row, maxima);
+      store(sum_ + row, load(sum_ + row) * load(decay + row));
     }
-    const int64_t cols = keys.size();
+    if (keys.begin > 0) {
+      scale_rows(out_, rows, [&](int64_t row) { return decay[row]; });
+    }
+  }
+
+  // Turns block_ into exp(score - max), and leaves the sums of its lanes in lanes_.
+  __attribute__((noinline)) void exponentiate(int64_t rows, Range keys) {
     for (int64_t row = 0; row < rows; ++row) {
       T* const scores = block_[row];
       const T maximum = max_[row];
       Vec<T> sum = {};
-#pragma GCC unroll 4
-      for (int64_t col = 0; col < cols; col += kLanes<T>) {
-        const Vec<T> weight = softmax_exp(load(scores + col) - maximum);
-        store(scores + col, weight);
-        sum += weight;
-      }
+      for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
+        const auto weight = softmax_exp(load(scores + key, count) - maximum);
+        store(scores + key, weight);
+        sum += sum_parts(weight);
+      });
       lanes_[row] = sum;
     }
-    for (int64_t row = 0; row < kQueryBlock; row += kLanes<T>) {
-      store(sum_ + row, fma(load(sum_ + row), load(decay + row), sum_each(lanes_ + row)));
-    }
-    if (keys.begin > 0) {
-      scale_rows(out_, rows, [&](int64_t row) { return decay[row]; });
+  }
+
+  // exponentiate and the product with the values, in one sweep.
+  __attribute__((noinline)) void attend_narrow(int64_t rows, Range keys) {
+    const T* const v = narrow_v_.data() + keys.begin * kNarrowWidth<T>;
+    for (int64_t row = 0; row < rows; ++row) {
+      const T* const scores = block_[row];
+      const T maximum = max_[row];
+      Vec<T> sum = {};
+      NarrowSum<T> out;
+      for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
+        const auto weight = softmax_exp(load(scores + key, count) - maximum);
+        sum += sum_parts(weight);
+        out.add(weight, v, key);
+      });
+      lanes_[row] = sum;
+      out.add_to_row(out_[row]);
+      lookahead_.fetch_next(kNarrowFetches);
     }
   }
 
@@ -95,9 +148,9 @@ class ForwardWorker {
       gate_.fill_from(query_side(attention_, attention_.gate, task, queries));
       T* const out = out_[0];
       const T* const gate = gate_[0];
-      for (int64_t index = 0; index < rows * out_.stride; index += kLanes<T>) {
-        store(out + index, load(out + index) * sigmoid(load(gate + index)));
-      }
+      for_each_padded_bundle<T>(rows * out_.stride, [&](int64_t index, auto count) {
+        store(out + index, load(out + index, count) * sigmoid(load(gate + index, count)));
+      });
     }
     out_.copy_to(query_side(attention_, attention_.out, task, queries));
     if (attention_.softmax) {
@@ -111,13 +164,15 @@ class ForwardWorker {
 
   const Attention& attention_;
   Scores<T> scores_;
-  const WeightedSum<T> values_;
+  const Buffer<T> v_;
+  const NarrowHead<T> narrow_v_;
   const Buffer<T> block_;
   const Buffer<T> out_;
   const Buffer<T> gate_;
   Vec<T> lanes_[kQueryBlock] = {};  // for each query, a maximum or sum that is still spread over lanes
   T max_[kQueryBlock];
   T sum_[kQueryBlock];
+  Lookahead lookahead_;
 };
 
 }  // namespace
@@ -129,7 +184,7 @@ void forward(const Attention& attention, void*) {
       ForwardWorker<decltype(acc)> state(attention);
       const Range tasks = schedule.tasks_of(worker);
       for (int64_t index = tasks.begin; index < tasks.end; ++index) {
-        state.run(schedule.tasks[index]);
+        state.run(schedule.tasks[index], schedule.after(index, tasks));
       }
     });
   });

@@ -14,8 +14,10 @@ constexpr int64_t kHeadCost = 1 << 12;
 constexpr int64_t kTasksPerWorker = 8;
 // Each share of the queries packs the keys again, which fewer queries would not repay.
 constexpr int64_t kFewestQueries = 16;
-// One thread's share of a chunk's projections. They are written, read and dropped while still in the last-level cache.
-constexpr int64_t kChunkBytesPerThread = 2 << 20;
+// One thread's share of a chunk's projections. In inference they are written, read and dropped while still in the
+// last-level cache. Training stores them anyway, and gains more from the threads meeting less often.
+constexpr int64_t kInferenceChunkBytes = 2 << 20;
+constexpr int64_t kTrainingChunkBytes = 8 << 20;
 
 // Of the biases that vary with both query and key, the one shared by the most rows and heads.
 const Bias* most_shared_bias(const Attention& attention) {
@@ -63,8 +65,8 @@ Schedule::Schedule(const Attention& attention) {
   }
 }
 
-int64_t chunk_rows(int64_t rows, int64_t row_bytes, bool) {
-  return even_chunk(rows, row_bytes, kChunkBytesPerThread * cpu::thread_count());
+int64_t chunk_rows(int64_t rows, int64_t row_bytes, bool training) {
+  return even_chunk(rows, row_bytes, (training ? kTrainingChunkBytes : kInferenceChunkBytes) * cpu::thread_count());
 }
 
 }  // namespace fusedops::gate_attention

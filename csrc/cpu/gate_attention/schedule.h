@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "common/matrix.h"
+#include "cpu/common/lookahead.h"
 #include "cpu/common/threads.h"
+#include "cpu/gate_attention/tiles.h"
 #include "ops/gate_attention/kernels.h"
 
 namespace fusedops::gate_attention {
@@ -21,6 +23,11 @@ struct Schedule {
   explicit Schedule(const Attention& attention);
 
   cpu::Range tasks_of(int worker) const { return cpu::share(int64_t(tasks.size()), worker, workers); }
+
+  // The task after `index` in a worker's range, or null.
+  const Task* after(int64_t index, cpu::Range range) const {
+    return index + 1 < range.end ? &tasks[index + 1] : nullptr;
+  }
 
   int workers;
   int64_t parts;            // above 1 only where whole heads would leave threads idle
@@ -42,6 +49,46 @@ inline Matrix query_side(const Attention& attention, const void* array, const Ta
 inline Matrix key_side(const Attention& attention, const void* array, const Task& task) {
   return head_of(attention, array, attention.keys, task, 0, attention.keys);
 }
+
+// Lists the memory of a task's head that comes after a block of queries. One head's share of an array is a line or two
+// out of every few, which the hardware prefetcher does not follow.
+class Upcoming {
+ public:
+  // `next` is the worker's next task, or null.
+  Upcoming(const Attention& attention, const Task& task, const Task* next, cpu::Range queries, cpu::Lookahead& list)
+      : attention_(attention), task_(task), next_(next), queries_(queries), list_(list) {
+    list.clear();
+  }
+
+  // The next block, whichever task it is in. Like the others, it skips an array that is null.
+  void queries_of(const void* array) const {
+    const bool last = queries_.end == task_.queries.end;
+    if (const Task* task = last ? next_ : &task_) {
+      const int64_t first = last ? task->queries.begin : queries_.end;
+      list_.add(query_side(attention_, array, *task, {first, std::min(first + kQueryBlock, task->queries.end)}));
+    }
+  }
+
+  // This block's turn of the keys that the next task reads, or that this one writes at its end.
+  void next_keys_of(const void* array) const {
+    if (next_) {
+      add_keys(array, *next_);
+    }
+  }
+  void own_keys_of(const void* array) const { add_keys(array, task_); }
+
+ private:
+  void add_keys(const void* array, const Task& task) const {
+    list_.add(key_side(attention_, array, task), (queries_.begin - task_.queries.begin) / kQueryBlock,
+              ceil_div(task_.queries.size(), kQueryBlock));
+  }
+
+  const Attention& attention_;
+  const Task& task_;
+  const Task* next_;
+  cpu::Range queries_;
+  cpu::Lookahead& list_;
+};
 
 // The pairs of max and 1 / sum, from a query on.
 template <typename T>

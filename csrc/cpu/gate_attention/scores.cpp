@@ -63,15 +63,18 @@ void gather(const Bias& bias, int64_t offset, Range queries, Range keys, Rows<T>
 template <typename T>
 Scores<T>::Scores(const Attention& attention)
     : attention_(attention),
+      narrow_(is_narrow<T>(attention.width)),
       scale_(T(1 / std::sqrt(double(attention.width)))),
       q_(kQueryBlock, width_stride<T>(attention.width)),
-      k_transposed_(attention.width, key_stride<T>(attention.keys)),
+      k_transposed_(narrow_ ? 0 : attention.width, key_stride<T>(attention.keys)),
+      narrow_k_(narrow_ ? attention.keys : 0),
       key_bias_(1, key_stride<T>(attention.keys)),
       no_bias_(1, kKeyBlock) {}
 
 template <typename T>
 void Scores<T>::start_task(const Task& task) {
-  k_transposed_.fill_from(key_side(attention_, attention_.k, task).transposed());
+  const Matrix k = key_side(attention_, attention_.k, task);
+  narrow_ ? narrow_k_.fill_from(k) : k_transposed_.fill_from(k.transposed());
   key_bias_.clear();
   pair_count_ = 0;
   for (int index = 0; index < attention_.bias_count; ++index) {
@@ -99,7 +102,7 @@ Rows<const T> Scores<T>::pair_biases(Range queries, Range keys, Rows<T> block) c
     return {no_bias_[0], 0};
   }
   const Bias& first = *pairs_[0];
-  const bool whole_tiles = queries.size() % kScoreRows == 0 && keys.size() % kLanes<T> == 0;
+  const bool whole_tiles = (narrow_ || queries.size() % kScoreRows == 0) && keys.size() % kLanes<T> == 0;
   if (pair_count_ == 1 && whole_tiles && !first.is_boolean && first.dtype == kDTypeOf<T> && first.strides.key == 1) {
     const T* slice = static_cast<const T*>(first.data) + pair_offsets_[0];
     return {slice + queries.begin * first.strides.query + keys.begin, first.strides.query};

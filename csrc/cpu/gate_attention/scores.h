@@ -3,10 +3,24 @@
 
 #include <cmath>
 
+#include "cpu/gate_attention/narrow.h"
 #include "cpu/gate_attention/schedule.h"
-#include "cpu/gate_attention/tiles.h"
 
 namespace fusedops::gate_attention {
+
+// The scores of one query of a narrow head, against some vectors of keys from `key` on.
+template <typename T>
+struct NarrowScores {
+  NarrowRow<T> q;
+  const T* k;
+  const T* key_bias;
+  const T* pair_bias;
+
+  template <int Count>
+  FUSEDOPS_INLINE Bundle<Vec<T>, Count> operator()(int64_t key, Several<Count> count) const {
+    return q.dot(k, key, count) + load(key_bias + key, count) + load(pair_bias + key, count);
+  }
+};
 
 template <typename T>
 class Scores {
@@ -37,14 +51,23 @@ class Scores {
                            {k_transposed_[0] + keys.begin, k_transposed_.stride}, add_biases);
   }
 
- private:
   // The sum of the biases that vary with the query: in place if it can be, otherwise in `block`.
   Rows<const T> pair_biases(Range queries, Range keys, Rows<T> block) const;
 
+  // A narrow head has these in place of for_each_tile. Keys count from keys.begin, and `pair_bias` is the query's.
+  bool narrow() const { return narrow_; }
+  const T* narrow_k(Range keys) const { return narrow_k_.data() + keys.begin * kNarrowWidth<T>; }
+  FUSEDOPS_INLINE NarrowScores<T> of_row(int64_t row, Range keys, const T* pair_bias) const {
+    return {NarrowRow<T>(q_[row]), narrow_k(keys), key_bias_[0] + keys.begin, pair_bias};
+  }
+
+ private:
   const Attention& attention_;
+  const bool narrow_;
   const T scale_;
   const Buffer<T> q_;
   const Buffer<T> k_transposed_;
+  const NarrowHead<T> narrow_k_;
   const Buffer<T> key_bias_;  // the sum of the biases that all queries share
   const Buffer<T> no_bias_;
   int pair_count_ = 0;

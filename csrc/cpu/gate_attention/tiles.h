@@ -30,7 +30,7 @@ class Buffer {
   Buffer(int64_t rows, int64_t stride) : stride(stride), size_(rows * stride), memory_(size_) { clear(); }
 
   T* operator[](int64_t row) const { return memory_.data() + row * stride; }
-  void clear() const { std::memset(memory_.data(), 0, size_ * sizeof(T)); }
+  void clear() const { std::fill_n(memory_.data(), size_, T(0)); }
   Matrix matrix(int64_t rows, int64_t cols) const { return Matrix::of(memory_.data(), rows, cols, stride); }
   void fill_from(const Matrix& source) const { copy_matrix(source, matrix(source.rows, source.cols)); }
   void copy_to(const Matrix& target) const { copy_matrix(matrix(target.rows, target.cols), target); }
@@ -72,16 +72,21 @@ int64_t width_stride(int64_t width) {
 template <typename V>
 FUSEDOPS_INLINE V softmax_exp(V x) {
 #ifdef FUSEDOPS_BACKEND_AVX512
-  if constexpr (std::is_same_v<V, Vec<float>>) {
+  if constexpr (std::is_same_v<Element<V>, float>) {
     // 2^f for 0 <= f < 1. The two instructions split off and restore floor(power), and take -inf to 0.
     static constexpr float kSeries[] = {0.00186713052f, 0.00901702885f, 0.0557999127f,
                                         0.240164444f,   0.693151295f,   1.0f};
     const V power = x * 1.44269504f;
-    const V fraction = _mm512_maskz_reduce_ps(0xFFFF, power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    return _mm512_maskz_scalef_ps(0xFFFF, cpu::detail::polynomial(fraction, kSeries), power);
+    const auto split = [](Vec<float> v) -> Vec<float> {
+      return _mm512_maskz_reduce_ps(0xFFFF, v, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    };
+    const auto restore = [](Vec<float> v, Vec<float> by) -> Vec<float> {
+      return _mm512_maskz_scalef_ps(0xFFFF, v, by);
+    };
+    return zip(restore, cpu::detail::polynomial(zip(split, power), kSeries), power);
   }
 #endif
-  return exp_nonpositive(x);
+  return exp_bounded(x);
 }
 
 // Covers left[rows, width] @ right[width, cols] with tiles, and calls epilogue(row, col, tile) for each. Rows are
@@ -101,7 +106,8 @@ FUSEDOPS_INLINE void for_each_score_tile(int64_t rows, int64_t cols, int64_t wid
   }
 }
 
-// Lane i of the result combines the lanes of vectors[i], for kLanes vectors.
+// Lane i of the result combines the lanes of vectors[i], for kLanes vectors. With a smaller Count, each run of
+// Count lanes holds a part of that result.
 template <int Count = 0, typename V, typename Combine>
 FUSEDOPS_INLINE V reduce_each(const V* vectors, Combine combine) {
   constexpr int kHalf = (Count ? Count : kLanes<Element<V>>) / 2;
@@ -114,62 +120,23 @@ FUSEDOPS_INLINE V reduce_each(const V* vectors, Combine combine) {
   }
 }
 
+template <typename V, int Count>
+FUSEDOPS_INLINE V sum_parts(const Bundle<V, Count>& bundle) {
+  return fold_parts(bundle, [](V a, V b) { return a + b; });
+}
+
 template <typename V>
 FUSEDOPS_INLINE V sum_each(const V* vectors) {
   return reduce_each(vectors, [](V a, V b) { return a + b; });
 }
 
+// sums[rows, C] += weights[rows, keys] @ head[keys, C]
 template <typename T>
-FUSEDOPS_INLINE void add_to(T* target, const T* source, int64_t size) {
-  for_each_vector<T>(size, [&](int64_t index, auto count) {
-    store(target + index, load(target + index, count) + load(source + index, count), count);
-  });
+void add_weighted(int64_t rows, Range keys, Rows<const T> weights, const Buffer<T>& head, const Buffer<T>& sums,
+                  Lookahead& lookahead) {
+  multiply_block<T>(rows, sums.stride, keys.size(), {weights.data, weights.stride, 1}, {head[keys.begin], head.stride},
+                    sums[0], sums.stride, true, &lookahead);
 }
-
-// The keys or the values of one head, laid out for `weights @ head`: [K, C], or its transpose if it is narrow.
-template <typename T>
-class WeightedSum {
- public:
-  WeightedSum(int64_t keys, int64_t width)
-      : narrow_(is_narrow<T>(width)),
-        head_(narrow_ ? kLanes<T> / 2 : keys, narrow_ ? key_stride<T>(keys) : width_stride<T>(width)) {}
-
-  void fill_from(const Matrix& head) const { head_.fill_from(narrow_ ? head.transposed() : head); }
-
-  // sums[rows, C] += weights[rows, keys] @ head[keys]. The weights are 0 from the last key up to a whole vector.
-  void add(int64_t rows, Range keys, Rows<const T> weights, const Buffer<T>& sums) const {
-    if (narrow_) {
-      add_narrow(rows, keys, weights, sums);
-    } else {
-      multiply_block<T>(rows, sums.stride, keys.size(), {weights.data, weights.stride, 1},
-                        {head_[keys.begin], head_.stride}, sums[0], sums.stride, true);
-    }
-  }
-
- private:
-  // Lanes across the head would be half empty, so they run across keys and are summed at the end.
-  void add_narrow(int64_t rows, Range keys, Rows<const T> weights, const Buffer<T>& sums) const {
-    constexpr int kWidth = kLanes<T> / 2;
-    const Rows<const T> head = {head_[0] + keys.begin, head_.stride};
-    for (int64_t row = 0; row < rows; row += 2) {
-      Vec<T> dots[2 * kWidth] = {};
-      for (int64_t key = 0; key < keys.size(); key += kLanes<T>) {
-        const Vec<T> upper = load(weights[row] + key);
-        const Vec<T> lower = load(weights[row + 1] + key);
-        FUSEDOPS_UNROLL
-        for (int channel = 0; channel < kWidth; ++channel) {
-          const Vec<T> value = load(head[channel] + key);
-          dots[channel] = fma(upper, value, dots[channel]);
-          dots[kWidth + channel] = fma(lower, value, dots[kWidth + channel]);
-        }
-      }
-      store(sums[row], load(sums[row]) + sum_each(dots));
-    }
-  }
-
-  const bool narrow_;
-  const Buffer<T> head_;
-};
 
 // Multiplies each of the first rows of a block of [queries, C] by factor(row).
 template <typename T, typename Factor>

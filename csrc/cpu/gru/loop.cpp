@@ -28,6 +28,8 @@ constexpr int64_t kCachedWeightBytes = 512 << 10;
 constexpr int64_t kLeastSliceBytes = 96 << 10;
 // Multiply-adds that take about as long as waking a thread.
 constexpr int64_t kWorkPerThread = 1 << 18;
+// Tiles of fewer rows fetch nothing.
+constexpr int64_t kLeastFetchedRows = 2;
 // Packing costs about as much as this many steps gain from it.
 constexpr int64_t kLeastSteps = 3;
 
@@ -85,12 +87,12 @@ class PackedWeights {
   }
 
   // c (+)= a @ weight, for the columns in `units`.
-  void multiply(int direction, int block, const Matrix& a, int64_t rows, Range units, const Matrix& c,
-                bool accumulate) const {
+  void multiply(int direction, int block, const Matrix& a, int64_t rows, Range units, const Matrix& c, bool accumulate,
+                cpu::Lookahead& lookahead) const {
     using T = Acc<P>;
     const cpu::RightOperand<P> b = {panel(direction, block, units.begin), kCols, width_ * kCols};
     cpu::multiply_block<P>(rows, units.size(), width_, {a.at<T>(0), a.row_stride, 1}, b, c.at<T>(0, units.begin),
-                           c.row_stride, accumulate);
+                           c.row_stride, accumulate, &lookahead);
   }
 
  private:
@@ -178,6 +180,27 @@ class Group {
     stage_portion(recurrence_, walk_, stage, step, workspace, {first_, plan_.groups, slots, units});
   }
 
+  // Lists the rows that a step will read and write, for the products before it to fetch. They are too short and too far
+  // apart for the hardware prefetcher.
+  void list_rows(int64_t position, Range units) const {
+    lookahead_.clear();
+    const int64_t rows = position < steps_ ? rows_at(position) : 0;
+    if (rows < kLeastFetchedRows) {
+      return;
+    }
+    const Matrix projected = walk_.projected.data == walk_.saved.data ? Matrix{} : walk_.projected;
+    for (int64_t slot = 0; slot < rows; ++slot) {
+      const int64_t row = recurrence_.schedule.row(walk_.step(position, steps_), first_ + slot * plan_.groups);
+      for (const Matrix& matrix : {walk_.saved, projected, walk_.out, walk_.grad_inner}) {
+        if (matrix) {
+          Matrix blocks = matrix.block(row, units.begin, matrix.cols / recurrence_.width, units.size());
+          blocks.row_stride = recurrence_.width;
+          lookahead_.add(blocks);
+        }
+      }
+    }
+  }
+
   template <typename Body>
   static void for_each_strip(int64_t rows, Range units, Body body) {
     const int64_t cols = std::max<int64_t>(kStripElements / kPanelCols / std::max<int64_t>(rows, 1), 1) * kPanelCols;
@@ -193,10 +216,14 @@ class Group {
     const Stage next = phase % stages_ == stages_ - 1 ? Stage::kBlend : Stage::kReset;
     const BlockRange blocks = blocks_before(recurrence_, next);
     const Matrix& operand = workspaces_[phase % 2].operand;
+    if (phase % stages_ == 0) {
+      list_rows(position + 1, units);
+    }
     const Workspace& workspace = workspaces_[(phase + 1) % 2];
     for_each_strip(rows, units, [&](Range strip) {
       for (int block = blocks.begin; block < blocks.end; ++block) {
-        weights_.multiply(direction_, block, operand, rows, strip, block_of(workspace.product, block), false);
+        weights_.multiply(direction_, block, operand, rows, strip, block_of(workspace.product, block), false,
+                          lookahead_);
       }
       stage(next, walk_.step(position, steps_), workspace, {0, rows}, strip);
     });
@@ -210,10 +237,13 @@ class Group {
     const int64_t source = next == Stage::kBlend ? position - 1 : position;
     const int64_t rows = source < 0 ? 0 : rows_at(source);
     const Workspace& workspace = workspaces_[position % 2];
+    if (phase % stages_ == 0) {
+      list_rows(position + 1, units);
+    }
     for_each_strip(rows, units, [&](Range strip) {
       for (int block = blocks.begin; block < blocks.end && rows > 0; ++block) {
         const Matrix operand = block_of(workspaces_[source % 2].operand, block);
-        weights_.multiply(direction_, block, operand, rows, strip, workspace.product, block > blocks.begin);
+        weights_.multiply(direction_, block, operand, rows, strip, workspace.product, block > blocks.begin, lookahead_);
       }
       if (position < steps_) {
         stage(next, walk_.step(position, steps_), workspace, {0, rows_at(position)}, strip);
@@ -230,6 +260,7 @@ class Group {
   int64_t steps_;
   int64_t stages_;  // in each step
   Workspace workspaces_[2];
+  mutable cpu::Lookahead lookahead_;
 };
 
 template <typename P>

@@ -1,0 +1,94 @@
+// Heads of half a vector or less, such as 8 floats beside AVX-512.
+//
+// Products this shallow would spend their time loading and storing tiles, and lanes across the head would be half
+// empty. So a query's channels stay in registers, one to each, and sweep over the keys.
+#pragma once
+
+#include "cpu/gate_attention/tiles.h"
+
+namespace fusedops::gate_attention {
+
+template <typename T>
+inline constexpr int kNarrowWidth = kLanes<T> / 2;
+
+// Lines fetched ahead after each sweep: with two sweeps a query, enough for a line of each array.
+inline constexpr int kNarrowFetches = 5;
+
+// The keys or the values of one head as [K / lanes, kNarrowWidth, lanes], padded with zeros.
+template <typename T>
+class NarrowHead {
+ public:
+  explicit NarrowHead(int64_t keys) : panels_(ceil_div(keys, kLanes<T>), kNarrowWidth<T> * kLanes<T>) {}
+
+  void fill_from(const Matrix& head) const {
+    for (int64_t key = 0; key < head.rows; key += kLanes<T>) {
+      const Matrix part = head.row_range(key, std::min<int64_t>(kLanes<T>, head.rows - key)).transposed();
+      copy_matrix(part, Matrix::of(panels_[key / kLanes<T>], part.rows, part.cols, kLanes<T>));
+    }
+  }
+
+  // The panel of the vector of keys that starts at `key` is at data() + key * kNarrowWidth.
+  const T* data() const { return panels_[0]; }
+
+ private:
+  const Buffer<T> panels_;
+};
+
+template <typename T, int Count>
+FUSEDOPS_INLINE Bundle<Vec<T>, Count> load_channel(const T* head, int64_t key, int channel, Several<Count> count) {
+  return generate<T>(count,
+                     [&](int offset) { return load(head + (key + offset) * kNarrowWidth<T> + channel * kLanes<T>); });
+}
+
+// A row of a [queries, kNarrowWidth] block, ready to multiply panels.
+template <typename T>
+class NarrowRow {
+ public:
+  FUSEDOPS_INLINE explicit NarrowRow(const T* row) {
+    FUSEDOPS_UNROLL
+    for (int channel = 0; channel < kNarrowWidth<T>; ++channel) {
+      channels_[channel] = broadcast(row[channel]);
+    }
+  }
+
+  // Its dot products with some vectors of keys.
+  template <int Count>
+  FUSEDOPS_INLINE Bundle<Vec<T>, Count> dot(const T* head, int64_t key, Several<Count> count) const {
+    Bundle<Vec<T>, Count> sum = channels_[0] * load_channel(head, key, 0, count);
+    FUSEDOPS_UNROLL
+    for (int channel = 1; channel < kNarrowWidth<T>; ++channel) {
+      sum = fma(channels_[channel], load_channel(head, key, channel, count), sum);
+    }
+    return sum;
+  }
+
+ private:
+  Vec<T> channels_[kNarrowWidth<T>];
+};
+
+// One row of weights @ head, with each channel's sum spread over lanes until the end.
+template <typename T>
+class NarrowSum {
+ public:
+  template <int Count>
+  FUSEDOPS_INLINE void add(const Bundle<Vec<T>, Count>& weights, const T* head, int64_t key) {
+    FUSEDOPS_UNROLL
+    for (int index = 0; index < Count * kNarrowWidth<T>; ++index) {
+      Vec<T>& sum = sums_[index % kNarrowWidth<T>];
+      sum = fma(weights.parts[index / kNarrowWidth<T>], load(head + key * kNarrowWidth<T> + index * kLanes<T>), sum);
+    }
+  }
+
+  FUSEDOPS_INLINE void add_to_row(T* row) const {
+    const auto plus = [](Vec<T> a, Vec<T> b) { return a + b; };
+    Vec<T> total = {};
+    std::memcpy(&total, row, sizeof(total) / 2);
+    total += fold_lanes<kNarrowWidth<T>>(reduce_each<kNarrowWidth<T>>(sums_, plus), plus);
+    std::memcpy(row, &total, sizeof(total) / 2);
+  }
+
+ private:
+  Vec<T> sums_[kNarrowWidth<T>] = {};
+};
+
+}  // namespace fusedops::gate_attention
