@@ -27,6 +27,7 @@ def prebuilt_kernels() -> dict[str, Any]:
     from torch.utils.cpp_extension import BuildExtension
 
     from fusedops.build import cuda
+    from fusedops.build.compile import write_units
     from fusedops.build.packaging import extension_for
     from fusedops.ops import _sources
 
@@ -37,21 +38,19 @@ def prebuilt_kernels() -> dict[str, Any]:
                 super().run()
 
         def build_extension(self, extension: Extension) -> None:
-            # The same source is compiled once for each back end.
-            shared, self.build_temp = self.build_temp, str(Path(self.build_temp, extension.name))
+            folder = Path(self.build_temp, extension.name)
+            folder.mkdir(parents=True, exist_ok=True)
+            extension.sources = [str(unit) for unit in write_units(recipes[extension.name], folder)]
             super().build_extension(extension)
-            self.build_temp = shared
 
     backends = [*_sources.buildable_cpu_backends(), *([_sources.CUDA] if cuda.is_wanted() else [])]
-    extensions = [
-        extension_for(
-            f"fusedops.ops.prebuilt.{_sources.prebuilt_name(name, backend)}", _sources.recipe_for(name, backend)
-        )
+    recipes = {
+        f"fusedops.ops.prebuilt.{_sources.prebuilt_name(name, backend)}": _sources.recipe_for(name, backend)
         for name in _sources.operator_names()
         for backend in backends
-    ]
+    }
     return {
-        "ext_modules": extensions,
+        "ext_modules": [extension_for(name, recipe) for name, recipe in recipes.items()],
         "cmdclass": {"build_py": BuildWithSources, "build_ext": BuildKernels},
         "options": {"bdist_wheel": {"py_limited_api": "cp310"}},
     }

@@ -25,7 +25,7 @@ def compile_library(recipe: Recipe, folder: Path, verbose: bool) -> tuple[Path, 
 
     if forbidden := re.search(r"[$:|\n]", str(folder)):
         raise BuildError(f"ninja cannot build in {folder}, which contains {forbidden[0]!r}: set FUSEDOPS_CACHE_DIR")
-    units = [_write_unit(folder, index, source) for index, source in enumerate(recipe.sources)]
+    units = write_units(recipe, folder)
     try:
         with configured(recipe):
             cpp_extension.load(
@@ -78,14 +78,16 @@ def ninja_quoted(flags: list[str]) -> list[str]:
     return [shlex.quote(flag).replace("$", "$$") for flag in flags]
 
 
-def _write_unit(folder: Path, index: int, source: Path) -> Path:
-    """A one-line file that includes `source`: ninja then never sees its path, and equal file names do not clash."""
-    if forbidden := re.search(r'["\n\r]', str(source)):
-        raise BuildError(f"the compiler cannot include {str(source)!r}, whose path contains {forbidden[0]!r}")
-    suffix = ".cu" if source.suffix == ".cu" else ".cpp"
-    unit = folder / f"unit{index}{suffix}"
-    unit.write_bytes(b'#include "' + os.fsencode(source) + b'"\n')
-    return unit
+def write_units(recipe: Recipe, folder: Path) -> list[Path]:
+    """Files that only include the sources: ninja then never sees their paths, and equal file names do not clash."""
+    for source in recipe.sources:
+        if forbidden := re.search(r'["\n\r]', str(source)):
+            raise BuildError(f"the compiler cannot include {str(source)!r}, whose path contains {forbidden[0]!r}")
+    units = []
+    for index, sources in enumerate(recipe.units()):
+        units.append(folder / f"unit{index}{'.cu' if sources[0].suffix == '.cu' else '.cpp'}")
+        units[-1].write_bytes(b"".join(b'#include "' + os.fsencode(source) + b'"\n' for source in sources))
+    return units
 
 
 def _log_of(error: Exception, recipe: Recipe, folder: Path) -> str:

@@ -21,7 +21,10 @@ _ARCHITECTURE_OPTIONS = ("-arch", "-gencode", "--gpu-architecture", "--generate-
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each flag is one argument. `oldest_gpu` is a compute capability."""
+    """Each flag is one argument. `oldest_gpu` is a compute capability.
+
+    The C++ sources under each folder of `together` are compiled as one unit, so their headers are parsed only once.
+    """
 
     name: str
     sources: tuple[Path, ...]
@@ -30,6 +33,7 @@ class Recipe:
     ldflags: tuple[str, ...] = ()
     include_paths: tuple[Path, ...] = ()
     oldest_gpu: float = 0
+    together: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         check_library_name(self.name)
@@ -39,6 +43,13 @@ class Recipe:
     @property
     def uses_nvcc(self) -> bool:
         return any(source.suffix == ".cu" for source in self.sources)
+
+    def units(self) -> list[list[Path]]:
+        groups: dict[Path, list[Path]] = {}
+        for source in self.sources:
+            folders = filter(source.is_relative_to, () if source.suffix == ".cu" else self.together)
+            groups.setdefault(next(folders, source), []).append(source)
+        return list(groups.values())
 
     def _shared_flags(self) -> list[str]:
         return [

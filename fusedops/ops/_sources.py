@@ -20,6 +20,8 @@ CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / 
 MANIFESTS = _PACKAGE / "ops" / "manifests"
 PREBUILT = _PACKAGE / "ops" / "prebuilt"
 OLDEST_GPU = 8.0  # the first with cp.async and bfloat16 tensor cores
+# Three units of similar size: the GEMM, the operator's kernels and the host code.
+_UNITS = (CSRC / "cpu" / "common", CSRC / "cpu", CSRC / "ops")
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,16 @@ class Backend:
         return self.device
 
     def recipe(self, name: str, sources: tuple[Path, ...]) -> Recipe:
-        return Recipe(name, sources, self.cflags, self.cuda_cflags, self.ldflags, (CSRC,), OLDEST_GPU)
+        return Recipe(name, sources, self.cflags, self.cuda_cflags, self.ldflags, (CSRC,), OLDEST_GPU, _UNITS)
 
 
-_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
+# The kernels unroll and vectorise by hand, so -O3 would only make them slower to compile.
+_CPU_FLAGS = ("-O2", "-ftree-vectorize")
+_AVX2_FLAGS = (*_CPU_FLAGS, "-mavx2", "-mfma", "-mf16c")
 _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 AVX512 = Backend("avx512", "cpu", ("-DFUSEDOPS_BACKEND_AVX512", *_AVX512_FLAGS))
 AVX2 = Backend("avx2", "cpu", ("-DFUSEDOPS_BACKEND_AVX2", *_AVX2_FLAGS))
-BASELINE = Backend("baseline", "cpu", ("-DFUSEDOPS_BACKEND_BASELINE",))
+BASELINE = Backend("baseline", "cpu", ("-DFUSEDOPS_BACKEND_BASELINE", *_CPU_FLAGS))
 CUDA = Backend("cuda", "cuda", ("-DFUSEDOPS_BACKEND_CUDA",), ("-DFUSEDOPS_BACKEND_CUDA",))
 
 
@@ -79,7 +83,7 @@ def recipe_for(operator: str, backend: Backend) -> Recipe:
     sources = [
         path
         for part in (backend.device, "ops")
-        for folder in (operator, "common")
+        for folder in ("common", operator)
         for path in sorted((CSRC / part / folder).glob("*"))
         if path.suffix in (".cpp", ".cu") and not (part == "ops" and path.stem.endswith(other_device))
     ]
