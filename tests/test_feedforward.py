@@ -96,8 +96,14 @@ def test_wrong_rates(rate, error):
 def test_activations_over_their_whole_range(activation, dtype, device):
     far = torch.logspace(-12, 12, 400)
     x = torch.cat([torch.linspace(-12, 12, 2399), far, -far, torch.zeros(1)]).view(-1, 80).to(device, dtype)
-    got = results(lambda x: through_identities(x, activation=activation), {"x": x.requires_grad_()})
-    exact = results(lambda x: ACTIVATIONS[activation](x), convert({"x": x}, dtype=torch.float64))
+
+    def value_and_slope(function, x):
+        out = function(x.requires_grad_())
+        return out, *torch.autograd.grad(out.sum(), x)
+
+    got = value_and_slope(lambda x: through_identities(x, activation=activation), x)
+    exact = value_and_slope(ACTIVATIONS[activation], x.detach().double())
+    # Near saturation, gelu_tanh's slope multiplies the rounding of its gate by about 60, in torch's formula too.
     eps = torch.finfo(dtype).eps
     torch.testing.assert_close(got, exact, atol=64 * eps, rtol=8 * eps, check_dtype=False)
 

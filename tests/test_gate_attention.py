@@ -165,7 +165,7 @@ def chunked_arguments(device, dtype, heads):
 
 
 @pytest.mark.cpu_kernels
-@pytest.mark.parametrize(("dtype", "heads"), [("float64", 4), ("bfloat16", 16)])
+@pytest.mark.parametrize(("dtype", "heads"), [("float64", 8), ("bfloat16", 32)])
 def test_training_in_several_chunks(dtype, heads, device):
     with threads(1):
         assert_as_accurate_as_torch(CASE, chunked_arguments(device, DTYPES[dtype], heads))

@@ -17,7 +17,6 @@ from fusedops.ops._builtin import builtin, formula_rule, uses_formula
 def formula(
     query: Tensor,
     key: Tensor | None,
-    *,
     query_weight: Tensor,
     key_weight: Tensor,
     value_weight: Tensor,
@@ -30,7 +29,7 @@ def formula(
     out_bias: Tensor | None = None,
     score_masks: Sequence[Tensor] = (),
     score_biases: Sequence[Tensor] = (),
-    num_heads: int,
+    num_heads: int = 1,
 ) -> Tensor:
     """`gate_attention` in ordinary torch ops."""
     source = query if key is None else key
@@ -80,9 +79,8 @@ def _infer(
     return project(query, out_weight), q, k, v, gate, attended, softmax
 
 
-_ABSENT: dict[str, Tensor | None] = dict.fromkeys(
-    ["gate_weight", "query_bias", "key_bias", "value_bias", "gate_bias", "out_bias"]
-)
+_PARAMETERS = [f"{layer}_weight" for layer in ("query", "key", "value", "out", "gate")]
+_PARAMETERS += [f"{layer}_bias" for layer in ("query", "key", "value", "gate", "out")]
 
 _ops = builtin("gate_attention")
 _ops.gate_attention.set_infer(_infer)
@@ -98,16 +96,13 @@ def gate_attention(
     **parameters: Tensor | None,
 ) -> Tensor:
     """The operator on weights in `nn.Linear`'s layout, which `parameters` names as `formula` does."""
+    # Either list can have gradients, but only as a whole: kept apart, a padding mask costs none.
+    masks: list[Tensor] = []
+    biases: list[Tensor] = []
+    for bias in score_biases:
+        (biases if bias.requires_grad else masks).append(bias)
     run: Callable[..., Tensor] = formula if uses_formula(query) else _ops.gate_attention
-    return run(
-        query,
-        None if key is query else key,
-        # Either list can have gradients, but only as a whole: kept apart, a padding mask costs none.
-        score_masks=[bias for bias in score_biases if not bias.requires_grad],
-        score_biases=[bias for bias in score_biases if bias.requires_grad],
-        num_heads=num_heads,
-        **(_ABSENT | parameters),
-    )
+    return run(query, None if key is query else key, *map(parameters.get, _PARAMETERS), masks, biases, num_heads)
 
 
 def fused_gate_attention(
@@ -170,18 +165,20 @@ def fused_gate_attention(
             raise ValueError(f"fused_gate_attention: key must have query's leading sizes {leading}, got {key_leading}")
         query_weight = _checked("query_weight", query_weight, query, Q=width, H=None, C=None)
         heads, head_width = query_weight.shape[1:]
-        q_weight = query_weight.flatten(1).T
-        k_weight = _checked("key_weight", key_weight, query, E=key_width, H=heads, C=head_width).flatten(1).T
-        v_weight = _checked("value_weight", value_weight, query, E=key_width, H=heads, C=head_width).flatten(1).T
+        q_weight = query_weight.flatten(1).t()
+        k_weight = _checked("key_weight", key_weight, query, E=key_width, H=heads, C=head_width).flatten(1).t()
+        v_weight = _checked("value_weight", value_weight, query, E=key_width, H=heads, C=head_width).flatten(1).t()
 
     gate_weight = gate_bias = None
     if has_gating:
         gate_weight = (
-            _checked("gate_linear_weight", gate_linear_weight, query, Q=width, H=heads, C=head_width).flatten(1).T
+            _checked("gate_linear_weight", gate_linear_weight, query, Q=width, H=heads, C=head_width).flatten(1).t()
         )
         if gate_linear_bias is not None:
             gate_bias = _checked("gate_linear_bias", gate_linear_bias, query, H=heads, C=head_width).flatten()
-    out_weight = _checked("out_linear_weight", out_linear_weight, query, H=heads, C=head_width, Q=width).flatten(0, 1).T
+    out_weight = (
+        _checked("out_linear_weight", out_linear_weight, query, H=heads, C=head_width, Q=width).flatten(0, 1).t()
+    )
     if out_linear_bias is not None:
         _checked("out_linear_bias", out_linear_bias, query, Q=width)
     scores = (*leading, heads, queries, keys)
@@ -215,13 +212,14 @@ def _tensor_beside(name: str, tensor: Tensor | None, query: Tensor) -> Tensor:
 def _checked(name: str, given: Tensor | None, query: Tensor, *ellipsis: str, **sizes: int | None) -> Tensor:
     """Returns `given`, whose last axes must have `sizes`, where not None. Only an ellipsis allows more axes."""
     tensor = _tensor_beside(name, given, query)
-    extra = tensor.dim() - len(sizes)
+    shape = list(tensor.shape)
+    extra = len(shape) - len(sizes)
     fits = extra >= 0 if ellipsis else extra == 0
-    for size, wanted in zip(tensor.shape[extra:], sizes.values(), strict=False):
+    for size, wanted in zip(shape[extra:], sizes.values(), strict=False):
         fits = fits and (wanted is None or size == wanted)
     if not fits:
         axes = [*ellipsis, *(axis if size is None else f"{axis}={size}" for axis, size in sizes.items())]
-        raise ValueError(f"fused_gate_attention: {name} must have shape [{', '.join(axes)}], got {list(tensor.shape)}")
+        raise ValueError(f"fused_gate_attention: {name} must have shape [{', '.join(axes)}], got {shape}")
     if not tensor.is_floating_point():
         raise TypeError(f"fused_gate_attention: {name} must be floating-point, got {tensor.dtype}")
     if tensor.dtype != query.dtype and not torch.is_autocast_enabled(query.device.type):

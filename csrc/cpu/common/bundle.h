@@ -97,7 +97,12 @@ FUSEDOPS_INLINE void store(S* target, const Bundle<Vec<Acc<S>>, Count>& bundle, 
   }
 }
 
-// The bundle of make(offset), for the offset of each vector; or make(0), for the count of one vector.
+// The count of the first `size` elements of a bundle of kBundleVectors. The rest is zero on load, and not stored.
+struct Partly {
+  int size;
+};
+
+// The bundle of make(offset), for the offset of each vector.
 template <typename T, int Count, typename Make>
 FUSEDOPS_INLINE auto generate(Several<Count>, Make make) {
   Bundle<decltype(make(0)), Count> bundle;
@@ -109,8 +114,26 @@ FUSEDOPS_INLINE auto generate(Several<Count>, Make make) {
 }
 
 template <typename T, typename Make>
-FUSEDOPS_INLINE auto generate(int, Make make) {
-  return make(0);
+FUSEDOPS_INLINE auto generate(Partly count, Make make) {
+  return generate<T>(Several<kBundleVectors>{},
+                     [&](int offset) { return offset < count.size ? make(offset) : Vec<T>{}; });
+}
+
+template <typename S>
+FUSEDOPS_INLINE auto load(const S* source, Partly count) {
+  using T = Acc<S>;
+  return generate<T>(count,
+                     [&](int offset) { return load(source + offset, std::min(count.size - offset, kLanes<T>)); });
+}
+
+template <typename S>
+FUSEDOPS_INLINE void store(S* target, const Bundle<Vec<Acc<S>>, kBundleVectors>& bundle, Partly count) {
+  FUSEDOPS_UNROLL
+  for (int index = 0; index < kBundleVectors; ++index) {
+    if (const int rest = count.size - index * kLanes<Acc<S>>; rest > 0) {
+      store(target + index * kLanes<Acc<S>>, bundle.parts[index], std::min(rest, kLanes<Acc<S>>));
+    }
+  }
 }
 
 // Combines the parts into one vector.
@@ -124,15 +147,15 @@ FUSEDOPS_INLINE V fold_parts(const Bundle<V, Count>& bundle, Combine combine) {
   return result;
 }
 
-// for_each_vector, with Several<kBundleVectors> as the count until less than that is left.
+// for_each_vector, with Several<kBundleVectors> as the count, and Partly for what is left.
 template <typename T, typename Body>
 FUSEDOPS_INLINE void for_each_bundle(int64_t size, Body body) {
   int64_t index = 0;
   for (; index + kBundleVectors * kLanes<T> <= size; index += kBundleVectors * kLanes<T>) {
     body(index, Several<kBundleVectors>{});
   }
-  for (; index < size; index += kLanes<T>) {
-    body(index, int(std::min<int64_t>(size - index, kLanes<T>)));
+  if (index < size) {
+    body(index, Partly{int(size - index)});
   }
 }
 

@@ -13,10 +13,13 @@ namespace {
 constexpr int64_t kDepthBytes = 3072;
 // A shallower block of an a that must be packed keeps the copy in L2 as well.
 constexpr int64_t kPackedDepthBytes = 1024;
-// The next block of an operand is fetched beside the present one only if the L2 cache has room for both.
-constexpr int64_t kMostFetchedBytes = 160 << 10;
 // Half of an L2 cache: 1 MiB or more beside AVX-512, and 512 KiB beside AVX2.
 constexpr int64_t kBlockBytes = kVectorBytes == 64 ? 512 << 10 : 256 << 10;
+// The next block of an operand is fetched beside the present one only if the L2 cache has room for both.
+constexpr int64_t kMostFetchedBytes = kBlockBytes * 3 / 8;
+// Where rows are short, a strip takes several tiles' worth of them, up to this much of a and the result together.
+constexpr int64_t kStripBytes = 16 << 10;
+constexpr int64_t kMostStripTiles = 8;
 // Bounds the packed a (2 MiB) and the running sums (4 MiB). Each operand is packed once per this many rows or columns
 // of the other, which makes packing about 2% of the work.
 constexpr int64_t kOuterSize = 1024 + 128;
@@ -81,11 +84,12 @@ class LeftBlock {
     return {first_.data + row * stride_, first_.row_stride, first_.depth_stride};
   }
 
-  // The memory that a strip occupies.
+  // The memory that some strips occupy.
   Matrix memory_of(int64_t row, int64_t rows) const {
     const T* data = strip(row).data;
-    return first_.depth_stride == 1 ? Matrix::of(data, rows, depth_, stride_)
-                                    : Matrix::of(data, 1, depth_ * kTileRows, 0);
+    return first_.depth_stride == 1
+               ? Matrix::of(data, rows, depth_, stride_)
+               : Matrix::of(data, ceil_div(rows, kTileRows), depth_ * kTileRows, stride_ * kTileRows);
   }
 
  private:
@@ -95,58 +99,81 @@ class LeftBlock {
   LeftOperand<T> first_;
 };
 
+// The sizes of the pieces of one outer block.
+struct Blocking {
+  int64_t depth;
+  int64_t cols;
+  int64_t strip_rows;
+};
+
+template <typename T>
+Blocking choose_blocking(const Matrix& a, const Matrix& b) {
+  constexpr int64_t kSize = sizeof(T);
+  const int64_t depth_bytes = LeftBlock<T>::in_place(a) ? kDepthBytes : kPackedDepthBytes;
+  const int64_t depth = even_block(a.cols, depth_bytes / kSize, kLanes<T>);
+  // With few rows, reading b takes a large share of the time, so its blocks are made small enough to fetch ahead.
+  const int64_t block_bytes = a.rows * depth * kSize <= kMostFetchedBytes ? kMostFetchedBytes : kBlockBytes;
+  const int64_t cols = even_block(b.cols, block_bytes / kSize / depth / kPanelCols<T> * kPanelCols<T>, kPanelCols<T>);
+  const int64_t tiles = kStripBytes / (kTileRows * (depth + std::min(cols, b.cols)) * kSize);
+  return {depth, cols, kTileRows * std::clamp<int64_t>(tiles, 1, kMostStripTiles)};
+}
+
+// An operand's next block, or nothing if it is too large to wait in the L2 cache.
+Matrix if_fetchable(const Matrix& block) {
+  return block.rows * block.cols * size_of(block.dtype) <= kMostFetchedBytes ? block : Matrix{};
+}
+
 template <typename T>
 void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>& out) {
-  const int64_t block_depth =
-      even_block(a.cols, (LeftBlock<T>::in_place(a) ? kDepthBytes : kPackedDepthBytes) / sizeof(T), kLanes<T>);
-  const int64_t col_limit = kBlockBytes / sizeof(T) / block_depth / kPanelCols<T> * kPanelCols<T>;
-  const int64_t block_cols = even_block(b.cols, col_limit, kPanelCols<T>);
-  const Scratch<T> packed(packed_size<T>(block_depth, block_cols));
+  const Blocking block = choose_blocking<T>(a, b);
+  const Scratch<T> packed(packed_size<T>(block.depth, block.cols));
 
   // Sums that c cannot hold live here: all of them if they take several passes, and otherwise one strip at a time.
-  const bool one_pass = a.cols <= block_depth;
+  const bool one_pass = a.cols <= block.depth;
   const int64_t sum_stride = round_up(b.cols, kLanes<T>) + kLanes<T>;
-  const Scratch<T> spare(out.holds_sums() ? 0 : (one_pass ? kTileRows : a.rows) * sum_stride);
+  const Scratch<T> spare(out.holds_sums() ? 0 : (one_pass ? block.strip_rows : a.rows) * sum_stride);
 
   Lookahead lookahead;
-  for (int64_t k = 0; k == 0 || k < a.cols; k += block_depth) {
-    const int64_t depth = std::min(block_depth, a.cols - k);
+  for (int64_t k = 0; k == 0 || k < a.cols; k += block.depth) {
+    const int64_t depth = std::min(block.depth, a.cols - k);
+    const bool finishes = k + depth == a.cols;
     const LeftBlock<T> left(a.col_range(k, depth));
-    for (int64_t col = 0; col < b.cols; col += block_cols) {
-      const int64_t cols = std::min(block_cols, b.cols - col);
+    for (int64_t col = 0; col < b.cols; col += block.cols) {
+      const int64_t cols = std::min(block.cols, b.cols - col);
       const RightOperand<T> right = pack_right(b.block(k, col, depth, cols), packed.data());
-      // What is packed next.
-      const bool last = col + cols == b.cols;
-      const int64_t next_k = last ? k + depth : k;
-      const int64_t next_col = last ? 0 : col + cols;
-      const int64_t next_depth = std::min(block_depth, a.cols - next_k);
-      const Matrix next_sources[] = {b.block(next_k, next_col, next_depth, std::min(block_cols, b.cols - next_col)),
-                                     last && !left.in_place(a) ? a.col_range(next_k, next_depth) : Matrix{}};
-      for (int64_t row = 0; row < a.rows; row += kTileRows) {
-        const int64_t rows = std::min<int64_t>(kTileRows, a.rows - row);
+
+      const int64_t next_col = col + cols < b.cols ? col + cols : 0;
+      const int64_t next_k = next_col > 0 ? k : k + depth;
+      const int64_t next_depth = std::min(block.depth, a.cols - next_k);
+      const Matrix next_b =
+          if_fetchable(b.block(next_k, next_col, next_depth, std::min(block.cols, b.cols - next_col)));
+      const Matrix next_a = next_k > k && !left.in_place(a) ? if_fetchable(a.col_range(next_k, next_depth)) : Matrix{};
+
+      for (int64_t row = 0; row < a.rows; row += block.strip_rows) {
+        const int64_t rows = std::min(block.strip_rows, a.rows - row);
         const Destination<T> strip = out.block(row, col, rows, cols);
+
+        lookahead.clear();
+        for (int index = 0; out.beside && finishes && index < 2; ++index) {
+          lookahead.add(out.beside[index].block(strip.row, strip.col, rows, cols));
+        }
+        const int64_t next_rows = std::min(block.strip_rows, a.rows - row - rows);
+        lookahead.add(left.memory_of(row + rows, next_rows));
+        lookahead.add(out.c.block(row + rows, col, next_rows, cols));
+        lookahead.add(next_b, row / block.strip_rows, ceil_div(a.rows, block.strip_rows));
+        lookahead.add(next_a, row / block.strip_rows, ceil_div(a.rows, block.strip_rows));
+
         const Matrix sums = out.holds_sums()
                                 ? strip.c
                                 : Matrix::of(&spare[one_pass ? 0 : row * sum_stride + col], rows, cols, sum_stride);
         if (k == 0) {
           strip.begin(sums);
         }
-        lookahead.clear();
-        for (int index = 0; out.beside && k + depth == a.cols && index < 2; ++index) {
-          lookahead.add(out.beside[index].block(strip.row, strip.col, rows, cols));
+        for (int64_t first = 0; first < rows; first += kTileRows) {
+          multiply_block(std::min<int64_t>(kTileRows, rows - first), cols, depth, left.strip(row + first), right,
+                         sums.at<T>(first), sums.row_stride, k > 0 || out.accumulate, &lookahead);
         }
-        if (const int64_t next = row + rows, count = std::min<int64_t>(kTileRows, a.rows - next); count > 0) {
-          lookahead.add(left.memory_of(next, count));
-          lookahead.add(out.c.block(next, col, count, cols));
-        }
-        for (const Matrix& source : next_sources) {
-          if (source.rows * source.cols * size_of(source.dtype) <= kMostFetchedBytes) {
-            lookahead.add(source, row / kTileRows, ceil_div(a.rows, kTileRows));
-          }
-        }
-        multiply_block(rows, cols, depth, left.strip(row), right, sums.at<T>(0), sums.row_stride,
-                       k > 0 || out.accumulate, &lookahead);
-        if (k + depth == a.cols) {
+        if (finishes) {
           strip.finish(sums);
         }
       }

@@ -16,26 +16,12 @@ class Lookahead {
  public:
   // Lists the lines of a matrix with contiguous rows or columns, as far as there is room. It may be absent or empty.
   // With `parts`, only that share of them.
-  __attribute__((noinline)) void add(const Matrix& block, int64_t part = 0, int64_t parts = 1) {
+  FUSEDOPS_INLINE void add(const Matrix& block, int64_t part = 0, int64_t parts = 1) {
     const Matrix matrix = block.col_stride == 1 ? block : block.transposed();
-    if (!matrix || matrix.col_stride != 1 || matrix.cols <= 0) {
-      return;
-    }
-    const int64_t bytes = matrix.cols * size_of(matrix.dtype);
-    const int64_t stride = matrix.row_stride * size_of(matrix.dtype);
-    const int64_t first_row = parts == 1 ? 0 : matrix.rows * part / parts;
-    const int64_t last_row = parts == 1 ? matrix.rows : matrix.rows * (part + 1) / parts;
-    const uint64_t begin = reinterpret_cast<uint64_t>(matrix.data) + first_row * stride;
-    const int64_t rows = last_row - first_row;
-    const int64_t lines = ceil_div(begin % kLineBytes + bytes, kLineBytes);
-    if (lines < kLanes<uint64_t>) {
-      for (int64_t line = 0; line < lines; ++line) {
-        append(begin + line * kLineBytes, stride, rows);
-      }
-    } else {
-      for (int64_t row = 0; row < rows; ++row) {
-        append(begin + row * stride, kLineBytes, lines);
-      }
+    if (matrix && matrix.col_stride == 1 && matrix.rows > 0 && matrix.cols > 0) {
+      const int64_t first = matrix.rows * part / parts;
+      add_rows(matrix.row_range(first, 1).data, matrix.rows * (part + 1) / parts - first,
+               matrix.cols * size_of(matrix.dtype), matrix.row_stride * size_of(matrix.dtype));
     }
   }
 
@@ -60,6 +46,22 @@ class Lookahead {
  private:
   static constexpr uint64_t kLineBytes = 64;
   static constexpr int64_t kCapacity = 2048;  // 128 KiB, which leaves most of an L2 cache to the work at hand
+
+  __attribute__((noinline)) void add_rows(const void* data, int64_t rows, int64_t bytes, int64_t stride) {
+    const uint64_t begin = reinterpret_cast<uintptr_t>(data);
+    const int64_t lines = ceil_div(begin % kLineBytes + bytes, kLineBytes);
+    if (stride == bytes) {
+      append(begin, kLineBytes, ceil_div(rows * bytes, kLineBytes));
+    } else if (lines < kLanes<uint64_t>) {
+      for (int64_t line = 0; line < lines; ++line) {
+        append(begin + line * kLineBytes, stride, rows);
+      }
+    } else {
+      for (int64_t row = 0; row < rows; ++row) {
+        append(begin + row * stride, kLineBytes, lines);
+      }
+    }
+  }
 
   FUSEDOPS_INLINE void append(uint64_t first, uint64_t step, int64_t count) {
     const int64_t end = std::min(count_ + count, kCapacity);

@@ -137,6 +137,12 @@ FUSEDOPS_INLINE void write_first(S* target, Stored<S> stored, int count) {
     _mm512_mask_storeu_pd(target, mask, stored);
   }
 #else
+#if defined(FUSEDOPS_BACKEND_AVX2)
+  if constexpr (sizeof(S) > 2) {
+    const __m256i mask = bit_cast<__m256i>(lane_indices<S>() < count);
+    return _mm256_maskstore_ps(reinterpret_cast<float*>(target), mask, bit_cast<__m256>(stored));
+  }
+#endif
   std::memcpy(target, &stored, count * sizeof(S));
 #endif
 }

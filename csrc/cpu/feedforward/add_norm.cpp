@@ -21,27 +21,47 @@ FUSEDOPS_INLINE Vec<T> load_or(const T* row, int64_t col, Count count, T absent)
 // and unit spread loses nothing to it.
 template <typename T>
 struct Normalizer {
-  Normalizer(const T* row, int64_t cols, double epsilon) {
-    Vec<T> sum = {};
-    for_each_vector<T>(cols, [&](int64_t col, auto count) { sum += load(row + col, count); });
-    mean = reduce_sum(sum) / cols;
-    Vec<T> offsets = {};
-    Vec<T> squares = {};
-    for_each_vector<T>(cols, [&](int64_t col, auto count) {
-      const Vec<T> offset = first_lanes(load(row + col, count) - mean, count);
-      offsets += offset;
-      squares = fma(offset, offset, squares);
-    });
-    mean_error = reduce_sum(offsets) / cols;
-    const T variance = std::max(reduce_sum(squares) / cols - mean_error * mean_error, T(0));
-    inverse_deviation = 1 / std::sqrt(variance + T(epsilon));
-  }
-
   FUSEDOPS_INLINE Vec<T> operator()(Vec<T> v) const { return (v - mean - mean_error) * inverse_deviation; }
 
   T mean;
   T mean_error;
   T inverse_deviation;
+};
+
+// The statistics of a block's rows. Each step goes over all of them, so that short rows overlap their long latencies.
+template <typename T>
+class Normalizers {
+ public:
+  Normalizers(const Matrix block, double epsilon) {
+    const T share = T(1) / block.cols;
+    for (int64_t row = 0; row < block.rows; ++row) {
+      Vec<T> sum = {};
+      for_each_vector<T>(block.cols, [&](int64_t col, auto count) { sum += load(block.at<T>(row) + col, count); });
+      rows_[row].mean = reduce_sum(sum) * share;
+    }
+    T mean_squares[RowBlocks::kMaxBlockRows];
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const T mean = rows_[row].mean;
+      Vec<T> offsets = {};
+      Vec<T> squares = {};
+      for_each_vector<T>(block.cols, [&](int64_t col, auto count) {
+        const Vec<T> offset = first_lanes(load(block.at<T>(row) + col, count) - mean, count);
+        offsets += offset;
+        squares = fma(offset, offset, squares);
+      });
+      rows_[row].mean_error = reduce_sum(offsets) / block.cols;
+      mean_squares[row] = reduce_sum(squares) * share;
+    }
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const T variance = std::max(mean_squares[row] - rows_[row].mean_error * rows_[row].mean_error, T(0));
+      rows_[row].inverse_deviation = 1 / std::sqrt(variance + T(epsilon));
+    }
+  }
+
+  Normalizer<T> operator[](int64_t row) const { return rows_[row]; }
+
+ private:
+  Normalizer<T> rows_[RowBlocks::kMaxBlockRows];
 };
 
 template <typename T>
@@ -54,8 +74,7 @@ void sum_row(const T* input, const T* bias, typename DropoutMask<T>::Factors fac
 }
 
 template <typename T>
-void normalize_row(const T* sum, const T* scale, const T* shift, double epsilon, T* out, int64_t cols) {
-  const Normalizer<T> normalize(sum, cols, epsilon);
+void normalize_row(const T* sum, const T* scale, const T* shift, Normalizer<T> normalize, T* out, int64_t cols) {
   for_each_vector<T>(cols, [=](int64_t col, auto count) {
     const Vec<T> normal = normalize(load(sum + col, count));
     store(out + col, fma(normal, load_or(scale, col, count, T(1)), load_or(shift, col, count, T(0))), count);
@@ -84,10 +103,12 @@ void add_norm_as(const AddNormArgs& args) {
         sum_row(input.at<T>(row), bias.data(), mask.draw(rows.begin + row, 0, cols), row_or_null<T>(residual, row),
                 sum.at<T>(row), cols);
       }
-      for (int64_t row = 0; args.norm.enabled && row < rows.size(); ++row) {
-        normalize_row(sum.at<T>(row), scale.data(), shift.data(), args.norm.epsilon, out.at<T>(row), cols);
-      }
-      if (!args.norm.enabled && args.sum) {
+      if (args.norm.enabled) {
+        const Normalizers<T> normalizers(sum, args.norm.epsilon);
+        for (int64_t row = 0; row < rows.size(); ++row) {
+          normalize_row(sum.at<T>(row), scale.data(), shift.data(), normalizers[row], out.at<T>(row), cols);
+        }
+      } else if (args.sum) {
         copy_matrix(sum, out);
       }
       sums.write(rows);
@@ -99,9 +120,8 @@ void add_norm_as(const AddNormArgs& args) {
 // With n the normalised row and s = grad * scale, the gradient of the row is
 // (s - mean(s) - n * mean(s * n)) / deviation. `for_scale` receives grad * n, whose sum over rows is scale's gradient.
 template <typename T>
-void normalize_row_grad(const T* grad, const T* sum, const T* scale, double epsilon, T* for_scale, T* grad_sum,
+void normalize_row_grad(const T* grad, const T* sum, const T* scale, Normalizer<T> normalize, T* for_scale, T* grad_sum,
                         int64_t cols) {
-  const Normalizer<T> normalize(sum, cols, epsilon);
   Vec<T> plain = {};
   Vec<T> weighted = {};
   for_each_vector<T>(cols, [&](int64_t col, auto count) {
@@ -155,8 +175,9 @@ void add_norm_grad_as(const AddNormGradArgs& args) {
       if (args.norm.enabled) {
         const Matrix sum = sums.read(rows);
         const Matrix for_scale = Matrix::of(spare.at<T>(rows.size()), rows.size(), cols, cols);
+        const Normalizers<T> normalizers(sum, args.norm.epsilon);
         for (int64_t row = 0; row < rows.size(); ++row) {
-          normalize_row_grad(grad.at<T>(row), sum.at<T>(row), scale.data(), args.norm.epsilon, for_scale.at<T>(row),
+          normalize_row_grad(grad.at<T>(row), sum.at<T>(row), scale.data(), normalizers[row], for_scale.at<T>(row),
                              spare.at<T>(row), cols);
         }
         grad_scale.add(worker, for_scale);

@@ -24,6 +24,9 @@ constexpr int64_t kMostGroupRows = 96;
 constexpr int64_t kComputeBoundRows = 2 * cpu::kTileRows;
 // Weights up to this size stay in any recent core's L2.
 constexpr int64_t kCachedWeightBytes = 512 << 10;
+// Past this much for each thread they come from L3 or memory at every step. A few rows then gain nothing from packing,
+// and the plain product, which fetches ahead, reads them faster.
+constexpr int64_t kStreamedWeightBytes = 2 << 20;
 // Reading this much of the weights takes longer than a team needs to synchronise.
 constexpr int64_t kLeastSliceBytes = 96 << 10;
 // Multiply-adds that take about as long as waking a thread.
@@ -292,7 +295,12 @@ void run_plan(const Recurrence& recurrence, const Plan& plan) {
 
 }  // namespace
 
-bool prefers_loop(const Recurrence& recurrence) { return recurrence.schedule.steps >= kLeastSteps; }
+bool prefers_loop(const Recurrence& recurrence) {
+  const int64_t weight_bytes = 3 * recurrence.width * recurrence.width * size_of(recurrence.dtype);
+  const bool streams =
+      weight_bytes > kStreamedWeightBytes * cpu::thread_count() && recurrence.schedule.sequences < cpu::kTileRows;
+  return !streams && recurrence.schedule.steps >= kLeastSteps;
+}
 
 int64_t loop_buffer_bytes(const Recurrence&) { return 0; }
 
