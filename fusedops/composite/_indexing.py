@@ -16,7 +16,9 @@ def sum_grad(
     listed = [] if reduce_all else axis if isinstance(axis, Sequence) else [axis]
     reduced = [_wrapped(each, x) for each in listed] or range(x.dim())
     if not keepdim:
-        grad_out = grad_out.reshape([1 if each in reduced else size for each, size in enumerate(x.shape)])
+        # Dynamo gets `in` wrong for a list of symbolic integers.
+        kept = [1 if any(each == at for each in reduced) else size for at, size in enumerate(x.shape)]
+        grad_out = grad_out.reshape(kept)
     return grad_out.to(x.dtype).expand(x.shape)
 
 

@@ -16,7 +16,7 @@ import fusedops
 from fusedops.build import cache, toolchain
 from tests.sdk import scale_plugin
 from tests.sdk.libraries import TIMEOUT, finish, randn, start_python
-from tests.sdk.scale_plugin import compiled_results, value_and_slope
+from tests.sdk.scale_plugin import value_and_slope
 
 PRELUDE = "import sys, pathlib; from tests.sdk.scale_plugin import *; folder = pathlib.Path(sys.argv[1])\n"
 
@@ -24,7 +24,12 @@ PRELUDE = "import sys, pathlib; from tests.sdk.scale_plugin import *; folder = p
 COMPILER = """#!/bin/sh
 case " $* " in *" -c "*unit0*)
   echo >> {folder}/compilations
-  if [ -e {folder}/stall ]; then echo half > unit0.o; touch {folder}/stalled; while [ -e {folder}/stall ]; do sleep 1; done; exit 1; fi
+  if [ -e {folder}/stall ]; then
+    echo half > unit0.o
+    touch {folder}/stalled
+    while [ -e {folder}/stall ]; do sleep 1; done
+    exit 1
+  fi
 esac
 exec {compiler} "$@"
 """
@@ -51,9 +56,9 @@ def test_the_life_of_a_plugin(tmp_path, own_cache, monkeypatch):
     _a_killed_build_leaves_no_lock(folder)
     _four_processes_share_one_build(folder)
     first = _a_warm_load_starts_no_process(folder, monkeypatch)
-    second = _an_edited_header_gives_new_code_and_old_graphs_keep_theirs(folder, first)
-    _an_edited_backward_gets_past_a_warm_compile_cache(folder, second)
+    _an_edited_backward_gets_past_a_warm_compile_cache(folder)
     _two_sources_share_a_name(folder)
+    second = _an_edited_header_gives_new_code_and_old_graphs_keep_theirs(folder, first)
     _a_replaced_library_is_opened_again(folder / "moved.so", first, second)
 
 
@@ -82,7 +87,8 @@ def _a_killed_build_leaves_no_lock(folder):
 def _four_processes_share_one_build(folder):
     before = _compilations(folder)
     script = PRELUDE + "assert value_and_slope(load(folder).scale) == (2, 2)"
-    for process in [start_python("-c", script, folder) for _ in range(4)]:
+    warm_the_compile_cache = PRELUDE + "assert compiled_results(load(folder)) == {(2, 2)}"
+    for process in [start_python("-c", each, folder) for each in (script, script, script, warm_the_compile_cache)]:
         finish(process)
     assert _compilations(folder) == before + 1
     assert not list(cache.cache_dir().glob("*/build-*"))
@@ -99,6 +105,28 @@ def _a_warm_load_starts_no_process(folder, monkeypatch):
         return scale_plugin.load(folder)
 
 
+EDIT_THE_BACKWARD = """
+from torch._dynamo.utils import counters
+assert compiled_results(load(folder)) == {(2, 2)}
+assert counters["aot_autograd"]["autograd_cache_hit"], "the cache is not warm"
+write_source(folder, slope="5")
+assert compiled_results(load(folder)) == {(2, 5)}
+"""
+
+
+def _an_edited_backward_gets_past_a_warm_compile_cache(folder):
+    finish(start_python("-c", PRELUDE + EDIT_THE_BACKWARD, folder))
+
+
+def _two_sources_share_a_name(folder):
+    before = _compilations(folder)
+    for slope, expected in [("kFactor", 2), ("5", 5), ("kFactor", 2)]:
+        scale_plugin.write_source(folder, slope)
+        assert value_and_slope(scale_plugin.load(folder).scale) == (2, expected)
+        assert value_and_slope(torch.ops.scaling.scale) == (2, expected)
+    assert _compilations(folder) == before
+
+
 def _an_edited_header_gives_new_code_and_old_graphs_keep_theirs(folder, old):
     x = torch.ones((), requires_grad=True)
     recorded = old.scale(x)
@@ -108,29 +136,6 @@ def _an_edited_header_gives_new_code_and_old_graphs_keep_theirs(folder, old):
     assert torch.autograd.grad(recorded, x) == (2,)
     assert value_and_slope(torch.compile(old.scale, fullgraph=True, backend="aot_eager")) == (2, 2)
     return new
-
-
-EDIT_THE_BACKWARD = """
-from torch._dynamo.utils import counters
-assert compiled_results(load(folder)) == {(3, 3)}
-assert counters["aot_autograd"]["autograd_cache_hit"], "the cache is not warm"
-write_source(folder, slope="5")
-assert compiled_results(load(folder)) == {(3, 5)}
-"""
-
-
-def _an_edited_backward_gets_past_a_warm_compile_cache(folder, ops):
-    assert compiled_results(ops) == {(3, 3)}
-    finish(start_python("-c", PRELUDE + EDIT_THE_BACKWARD, folder))
-
-
-def _two_sources_share_a_name(folder):
-    before = _compilations(folder)
-    for slope, expected in [("5", 5), ("kFactor", 3), ("5", 5)]:
-        scale_plugin.write_source(folder, slope)
-        assert value_and_slope(scale_plugin.load(folder).scale) == (3, expected)
-        assert value_and_slope(torch.ops.scaling.scale) == (3, expected)
-    assert _compilations(folder) == before
 
 
 def _a_replaced_library_is_opened_again(path, *builds):
