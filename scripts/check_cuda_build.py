@@ -25,10 +25,10 @@ sys.path.insert(0, str(ROOT))
 
 import fusedops  # noqa: E402
 from fusedops.build import BuildError, cache, cuda  # noqa: E402
+from fusedops.cli import new  # noqa: E402
 from fusedops.ops import _builtin, _sources  # noqa: E402
 
-SOURCE_FOLDERS = ("csrc", "examples", "fusedops", "tests")
-PLUGIN = ROOT / "tests/cuda/plugin.cu"
+SOURCE_FOLDERS = ("csrc", "examples", "tests")
 STRICT_FLAGS = ("--Werror=all-warnings", "-Xcompiler=-Wall,-Werror,-Wno-unknown-pragmas", "-Xptxas=-v")
 PTXAS_REPORT = re.compile(
     r"Compiling entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
@@ -95,6 +95,15 @@ def load_operator(name: str, strict: _sources.Backend, compiled: dict[Path, Path
     _builtin._builtins[name].provide("cuda")
 
 
+def load_users_plugin(folder: Path, backend: _sources.Backend) -> None:
+    """The one that `python -m fusedops new` writes."""
+    new.run(folder)
+    sources = [*folder.rglob("*.cpp"), *folder.rglob("*.cu")]
+    ops = fusedops.load("swish", sources, extra_cflags=backend.cflags, extra_cuda_cflags=backend.cuda_cflags)
+    if not any(kernel.device == "cuda" for kernel in ops.swish.meta.kernels):
+        raise BuildError("the plugin was loaded without its CUDA kernel")
+
+
 @contextmanager
 def output_to(path: Path) -> Iterator[None]:
     """The compilers write straight to the process's standard output."""
@@ -112,15 +121,14 @@ def build_everything(work: Path, operators: list[str], backend: _sources.Backend
     everything = {path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.cu")}
     owners = {path: path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu") if path.parent.name != "common"}
     sources = {path for path in everything if path not in owners or owners[path] in operators}
-    alone = sorted(sources - {PLUGIN, *owners} if link else sources)
+    alone = sorted(sources - owners.keys() if link else sources)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outputs = [work / f"{index}.o" for index in range(len(alone))]
         objects = list(pool.map(functools.partial(compile_alone, backend), alone, outputs))
     if link:
         for name in operators:
             load_operator(name, backend, dict(zip(alone, objects, strict=True)))
-        plugin = fusedops.load("users_plugin", [PLUGIN], extra_cuda_cflags=backend.cuda_cflags, verbose=True)
-        plugin.scale(torch.empty(3, device="meta"), 2.0)
+        load_users_plugin(work / "swish", backend)
 
 
 def main() -> int:

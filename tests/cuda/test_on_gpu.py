@@ -1,11 +1,11 @@
 """What only a GPU can show: streams, graphs, devices, and sizes past 16-bit grids and 32-bit offsets."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 import fusedops
+from fusedops.cli import new
+from fusedops.testing import check_op
 from tests.contract.case import all_cases, convert, floats
 from tests.contract.checks import DTYPES, MEDIUM, assert_identical, assert_same, gradients, results
 
@@ -127,8 +127,7 @@ def test_feedforward_past_32_bit_offsets():
         torch.testing.assert_close(result[-2000:], result[:2000])
 
 
-def test_a_users_plugin():
-    ops = fusedops.load("users_plugin", [Path(__file__).with_name("plugin.cu")])
-    x = torch.randn(1000, device="cuda", requires_grad=True)
-    out = ops.scale(x, 3.0)
-    assert_identical((out, *torch.autograd.grad(out, x, x)), (3 * x, 3 * x))
+def test_a_users_plugin(tmp_path):
+    new.run(tmp_path / "gpu_swish")
+    ops = fusedops.load("gpu_swish", [*tmp_path.rglob("*.cpp"), *tmp_path.rglob("*.cu")])
+    check_op(ops.gpu_swish, torch.randn(5, 7, device="cuda"), reference=torch.nn.functional.silu)

@@ -109,9 +109,29 @@ inline void visit(Granule& granule, const void* address, int rank) {
   }
 }
 
+// The granules of one access nearly always have the same past, and so get the same stamp.
+template <Access Kind, class GranuleAt>
+inline void visit_each(const void* address, size_t bytes, const GranuleAt& granule_at) {
+  constexpr Stamp Granule::* kStamp = Kind == Access::kRead ? &Granule::read : &Granule::write;
+  Granule& first = granule_at(0);
+  const Granule past = first;
+  visit<Kind>(first, address, running->rank);
+  const Stamp stamp = first.*kStamp;
+  for (size_t byte = kGranule; byte < bytes; byte += kGranule) {
+    Granule& granule = granule_at(byte);
+    if (std::memcmp(&granule, &past, sizeof(Granule)) == 0) {
+      granule.*kStamp = stamp;
+    } else {
+      visit<Kind>(granule, address, running->rank);
+    }
+  }
+}
+
 template <Access Kind>
 void note(const void* address, size_t bytes) {
-  const int rank = running->rank;
+  if (bytes == 0) {
+    return;
+  }
   // Two threads may write the two bytes of a granule, so single bytes count as reads.
   if (Kind == Access::kWrite && bytes == 1) {
     note<Access::kRead>(address, bytes);
@@ -120,13 +140,11 @@ void note(const void* address, size_t bytes) {
     if (offset < 0 || offset + bytes > shared_bytes) {
       fail("out of bounds: %zu bytes at byte %td of %zu bytes of shared memory", bytes, offset, shared_bytes);
     }
-    for (size_t byte = offset; byte < offset + bytes; byte += kGranule) {
-      visit<Kind>(shared_granules[byte / kGranule], address, rank);
-    }
+    visit_each<Kind>(address, bytes,
+                     [&](size_t byte) -> Granule& { return shared_granules[(offset + byte) / kGranule]; });
   } else {
-    for (size_t byte = 0; byte < bytes; byte += kGranule) {
-      visit<Kind>(global_granule(reinterpret_cast<uintptr_t>(address) + byte), address, rank);
-    }
+    const auto start = reinterpret_cast<uintptr_t>(address);
+    visit_each<Kind>(address, bytes, [&](size_t byte) -> Granule& { return global_granule(start + byte); });
   }
 }
 
