@@ -1,4 +1,4 @@
-"""Builds with compilers other than the usual one: python scripts/check_compilers.py [clang|aarch64]
+"""Builds with compilers other than the usual one: python scripts/check_compilers.py [clang|aarch64] [--backend NAME]
 
 clang    Builds every operator for every back end with clang++, and runs the golden files on the result.
 aarch64  Cross-compiles the portable CPU kernels and the CUDA emulator, with warnings as errors. They are not run.
@@ -15,25 +15,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-COMPILERS = {"clang": "clang++", "aarch64": "aarch64-linux-gnu-g++"}
+CROSS_COMPILER = "aarch64-linux-gnu-g++"
+CROSS_FLAGS = ("-std=c++17", "-O3", "-Wall", "-Werror", "-DFUSEDOPS_BACKEND_BASELINE")
 
 
-def check_clang() -> bool:
+def check_clang(clang: str, backends: list[str]) -> bool:
     command = [sys.executable, "-m", "pytest", "-q", "tests/contract/test_values.py::test_golden_file"]
-    return subprocess.run(command, cwd=ROOT, env={**os.environ, "CXX": COMPILERS["clang"]}).returncode == 0
+    command += [f"--backend={name}" for name in backends]
+    return subprocess.run(command, cwd=ROOT, env={**os.environ, "CXX": clang}).returncode == 0
 
 
 def cross_compile(source: Path) -> bool:
-    flags = [
-        "-std=c++17",
-        "-O3",
-        "-Wall",
-        "-Werror",
-        "-DFUSEDOPS_BACKEND_BASELINE",
-        "-Icsrc",
-        "-Itests/emulator/include",
-    ]
-    return subprocess.run([COMPILERS["aarch64"], *flags, "-c", source, "-o", os.devnull], cwd=ROOT).returncode == 0
+    command = [CROSS_COMPILER, *CROSS_FLAGS, "-Icsrc", "-Itests/emulator/include", "-S", str(source), "-o", "-"]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL).returncode == 0
 
 
 def check_aarch64() -> bool:
@@ -46,14 +40,15 @@ def check_aarch64() -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", nargs="?", choices=COMPILERS, help="both by default")
-    part = parser.parse_args().part
-    checks = {
-        name: check for name, check in (("clang", check_clang), ("aarch64", check_aarch64)) if part in (None, name)
-    }
-    if missing := [COMPILERS[name] for name in checks if not shutil.which(COMPILERS[name])]:
+    parser.add_argument("part", nargs="?", choices=("clang", "aarch64"), help="both by default")
+    parser.add_argument("--backend", action="append", default=[], help="for clang; all by default; may be repeated")
+    parser.add_argument("--clang", default="clang++", metavar="COMMAND", help="such as clang++-14")
+    options = parser.parse_args()
+    compilers = {"clang": options.clang, "aarch64": CROSS_COMPILER}
+    parts = [options.part] if options.part else list(compilers)
+    if missing := [compilers[part] for part in parts if not shutil.which(compilers[part])]:
         parser.error(f"{' and '.join(missing)} not found. On Debian or Ubuntu: apt install clang g++-aarch64-linux-gnu")
-    passed = [check() for check in checks.values()]
+    passed = [check_clang(options.clang, options.backend) if part == "clang" else check_aarch64() for part in parts]
     return 0 if all(passed) else 1
 
 
