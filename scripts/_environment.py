@@ -7,8 +7,8 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# With these, an installed fusedops could lose to the checkout's, or compile where the check expects it not to.
-_DROPPED_VARIABLES = ("PYTHONPATH", "VIRTUAL_ENV", "FUSEDOPS_USE_FORMULA")
+# The first three could bypass the installed kernels. pip is told to compile no bytecode, so Python has to keep its own.
+_DROPPED_VARIABLES = ("PYTHONPATH", "VIRTUAL_ENV", "FUSEDOPS_USE_FORMULA", "PYTHONDONTWRITEBYTECODE")
 
 
 def environment(**overrides: str | Path) -> dict[str, str]:

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch._dynamo
 from torch.utils._pytree import tree_map_only
 
 from tests.contract.case import convert, floats
@@ -32,9 +33,9 @@ def test_opcheck(case):
     torch.library.opcheck(public, leaves)
 
 
-def test_compiles_once_for_every_batch_and_length(case, monkeypatch):
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_compiles_once_for_every_batch_and_length(case):
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
     compiled = torch.compile(case.function, fullgraph=True, dynamic=True, backend="aot_eager")
     # Sizes that are equal in the first call are assumed to stay equal, so these match no width.
     for batch, length in ((7, 11), (13, 5), (2, 37)):

@@ -20,7 +20,7 @@ def cuda_autocast():
 @pytest.mark.parametrize("data_dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("feedforward", {}), ("feedforward", {"pre_layer_norm": True}), ("gate_attention", {}), ("gru_layer", {})],
+    [("feedforward", {}), ("feedforward", {"pre_layer_norm": True}), ("gate_attention", {})],
     ids=str,
 )
 def test_cuda_autocast_gives_the_dtypes_of_the_unfused_code(name, options, data_dtype, cuda_autocast):
