@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.torch_version import TorchVersion
 
 import fusedops
 from fusedops.build import BuildError, cache, cuda, toolchain
@@ -25,7 +24,7 @@ def _version_of(tool: Path) -> str:
 
 
 def _torch() -> str:
-    if TorchVersion(torch.__version__.partition("a")[0].partition(".dev")[0]) < OLDEST_TORCH:
+    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         raise ValueError(f"{torch.__version__} is too old. Run `pip install --upgrade torch`.")
     return f"{torch.__version__}, {torch.get_num_threads()} threads, on Python {platform.python_version()}"
 
