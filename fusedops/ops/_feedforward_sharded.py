@@ -16,7 +16,8 @@ class _Sum(torch.autograd.Function):
     def forward(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
-        return total
+        # torch 2.11's Dynamo gives zero gradients to a Function whose result was written in place.
+        return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

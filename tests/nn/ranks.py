@@ -4,9 +4,9 @@ A rank asserts nothing, since the other would wait for it for ever. It saves wha
 """
 
 import datetime
-import functools
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -169,7 +169,7 @@ def in_a_group_of_one(rank):
 
 
 autocast_feedforward = torch.autocast("cpu", torch.bfloat16)(feedforward)
-partial = functools.partial
+compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
 SCENARIOS = {
     "ddp": under_ddp,
     **{
@@ -184,7 +184,8 @@ SCENARIOS = {
     **{("own seed", dtype): lambda rank, dtype=dtype: masks(rank, rank, dtype) for dtype in DROPOUT_DTYPES},
     "dropout": with_dropout,
     "checkpointed": partial(with_dropout, wrap=lambda function: partial(checkpoint, function, use_reentrant=False)),
-    "compiled": partial(with_dropout, wrap=partial(torch.compile, fullgraph=True, backend="aot_eager")),
+    "compiled": partial(with_dropout, wrap=compiled),
+    "compiled pre": lambda rank: sharded(rank, function=compiled(feedforward), **FORMS["pre"]),
     "subgroup": in_a_group_of_one,
 }
 

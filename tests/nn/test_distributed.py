@@ -47,6 +47,7 @@ def test_data_parallel_training_is_fused_and_gives_one_process_s_gradients(by_ra
 
 def test_a_sharded_feedforward_equals_the_whole(by_rank):
     forms = ranks.FORMS | {"second order": {"second_order": True, **ranks.FORMS["post"]}}
+    forms["compiled pre"] = forms["pre"]
     for name, options in forms.items():
         whole = feedforward_results(feedforward_tensors(), **options)
         for rank, got in enumerate(by_rank[name]):
