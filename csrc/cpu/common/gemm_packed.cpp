@@ -11,7 +11,7 @@ namespace {
 
 // A strip of a is kTileRows * kDepthBytes = 18 KiB, well inside L1.
 constexpr int64_t kDepthBytes = 3072;
-// A shallower block of an a that must be packed keeps the copy in L2 as well.
+// Any other a than one with usable rows takes shallower blocks, so that they too stay in L2.
 constexpr int64_t kPackedDepthBytes = 1024;
 // Half of an L2 cache: 1 MiB or more beside AVX-512, and 512 KiB beside AVX2.
 constexpr int64_t kBlockBytes = kVectorBytes == 64 ? 512 << 10 : 256 << 10;
@@ -23,6 +23,10 @@ constexpr int64_t kMostStripTiles = 8;
 // Bounds the packed a (2 MiB) and the running sums (4 MiB). Each operand is packed once per this many rows or columns
 // of the other, which makes packing about 2% of the work.
 constexpr int64_t kOuterSize = 1024 + 128;
+// A column-major a is read where it lies if it meets at most this many columns, unless its stride is a multiple of
+// kAliasingBytes and its columns would crowd into a few of the L2 cache's sets.
+constexpr int64_t kMostUnpackedUses = 8 * kPanelCols<float>;
+constexpr int64_t kAliasingBytes = 2048;
 // Rows of a column-major a that are read side by side while packing: no more than an L1 set holds.
 constexpr int64_t kPackStreams = 8;
 
@@ -56,18 +60,19 @@ void pack_columns(const Matrix a, T* buffer, int64_t strip_size) {
   }
 }
 
-// A block of a, as the micro-kernel reads it. Rows of the right type are used where they lie.
+// A block of a, as the micro-kernel reads it. Rows of the right type are used where they lie, and so may columns be.
 template <typename T>
 class LeftBlock {
  public:
-  static bool in_place(const Matrix& a) { return a.dtype == kDTypeOf<T> && a.col_stride == 1; }
+  static bool has_usable_rows(const Matrix& a) { return a.dtype == kDTypeOf<T> && a.col_stride == 1; }
 
-  explicit LeftBlock(const Matrix& a)
+  // `uses` is the number of columns that it will be multiplied by.
+  LeftBlock(const Matrix& a, int64_t uses)
       : depth_(a.cols),
         stride_(round_up(a.cols, kLanes<T>) + kLanes<T>),
-        buffer_(in_place(a) ? 0 : round_up(a.rows, kTileRows) * stride_) {
-    if (in_place(a)) {
-      first_ = {a.at<T>(0), a.row_stride, 1};
+        buffer_(in_place(a, uses) ? 0 : round_up(a.rows, kTileRows) * stride_) {
+    if (in_place(a, uses)) {
+      first_ = {a.at<T>(0), a.row_stride, a.col_stride};
       stride_ = a.row_stride;
     } else if (a.row_stride == 1 && a.col_stride != 1) {
       dispatch_storage<T>(
@@ -84,15 +89,24 @@ class LeftBlock {
     return {first_.data + row * stride_, first_.row_stride, first_.depth_stride};
   }
 
-  // The memory that some strips occupy.
+  // The memory that some strips have to themselves.
   Matrix memory_of(int64_t row, int64_t rows) const {
     const T* data = strip(row).data;
+    if (stride_ == 1) {
+      return {};
+    }
     return first_.depth_stride == 1
                ? Matrix::of(data, rows, depth_, stride_)
                : Matrix::of(data, ceil_div(rows, kTileRows), depth_ * kTileRows, stride_ * kTileRows);
   }
 
  private:
+  static bool in_place(const Matrix& a, int64_t uses) {
+    const bool usable_columns =
+        a.dtype == kDTypeOf<T> && a.row_stride == 1 && a.col_stride * sizeof(T) % kAliasingBytes != 0;
+    return has_usable_rows(a) || (usable_columns && uses <= kMostUnpackedUses);
+  }
+
   int64_t depth_;
   int64_t stride_;
   Scratch<T> buffer_;
@@ -109,7 +123,7 @@ struct Blocking {
 template <typename T>
 Blocking choose_blocking(const Matrix& a, const Matrix& b) {
   constexpr int64_t kSize = sizeof(T);
-  const int64_t depth_bytes = LeftBlock<T>::in_place(a) ? kDepthBytes : kPackedDepthBytes;
+  const int64_t depth_bytes = LeftBlock<T>::has_usable_rows(a) ? kDepthBytes : kPackedDepthBytes;
   const int64_t depth = even_block(a.cols, depth_bytes / kSize, kLanes<T>);
   // With few rows, reading b takes a large share of the time, so its blocks are made small enough to fetch ahead.
   const int64_t block_bytes = a.rows * depth * kSize <= kMostFetchedBytes ? kMostFetchedBytes : kBlockBytes;
@@ -137,7 +151,7 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
   for (int64_t k = 0; k == 0 || k < a.cols; k += block.depth) {
     const int64_t depth = std::min(block.depth, a.cols - k);
     const bool finishes = k + depth == a.cols;
-    const LeftBlock<T> left(a.col_range(k, depth));
+    const LeftBlock<T> left(a.col_range(k, depth), b.cols);
     for (int64_t col = 0; col < b.cols; col += block.cols) {
       const int64_t cols = std::min(block.cols, b.cols - col);
       const RightOperand<T> right = pack_right(b.block(k, col, depth, cols), packed.data());
@@ -147,7 +161,8 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
       const int64_t next_depth = std::min(block.depth, a.cols - next_k);
       const Matrix next_b =
           if_fetchable(b.block(next_k, next_col, next_depth, std::min(block.cols, b.cols - next_col)));
-      const Matrix next_a = next_k > k && !left.in_place(a) ? if_fetchable(a.col_range(next_k, next_depth)) : Matrix{};
+      const Matrix next_a =
+          next_k > k && !left.has_usable_rows(a) ? if_fetchable(a.col_range(next_k, next_depth)) : Matrix{};
 
       for (int64_t row = 0; row < a.rows; row += block.strip_rows) {
         const int64_t rows = std::min(block.strip_rows, a.rows - row);

@@ -15,10 +15,11 @@ namespace {
 // A chunk's hidden activations should stay in the L3 cache, but each chunk packs the weights again, which costs as
 // much as some 12 rows do.
 constexpr int64_t kChunkBytes = 4 << 20;
-constexpr int64_t kMinChunkRows = 512;
+constexpr int64_t kMinChunkRows = 1024;
 
-int64_t chunk_rows(const Mlp& mlp) {
-  const int64_t limit = std::max(kMinChunkRows, kChunkBytes / (mlp.w1.cols * size_of(mlp.w1.dtype)));
+// `temporaries` matrices of a chunk's rows are alive at once.
+int64_t chunk_rows(const Mlp& mlp, int temporaries) {
+  const int64_t limit = std::max(kMinChunkRows / temporaries, kChunkBytes / (mlp.w1.cols * size_of(mlp.w1.dtype)));
   return ceil_div(mlp.a.rows, ceil_div(mlp.a.rows, limit));
 }
 
@@ -44,7 +45,7 @@ Matrix block_under(const Strip& strip, const Matrix& matrix) {
 
 template <typename T>
 void forward(const Mlp& whole, const Matrix& y) {
-  const int64_t step = chunk_rows(whole);
+  const int64_t step = chunk_rows(whole, 1);
   const WideRow<T> bias(whole.bias);
   const Temporary hiddens(step, whole.w1.cols, whole.w1.dtype);
   for (int64_t first = 0; first < y.rows; first += step) {
@@ -90,7 +91,7 @@ template <typename T>
 void backward(const Mlp& whole, const MlpGrads& grads) {
   // A weight's gradient in a half type would be rounded once for each chunk.
   const bool summable = whole.w1.dtype == kDTypeOf<T> || !(grads.grad_w1 || grads.grad_w2);
-  const int64_t step = summable ? chunk_rows(whole) : whole.a.rows;
+  const int64_t step = summable ? chunk_rows(whole, 2) : whole.a.rows;
   const WideRow<T> bias(whole.bias);
   const ColumnSums<T> grad_bias(grads.grad_bias, thread_count());
   const Temporary hiddens(grads.grad_w2 ? step : 0, whole.w1.cols, whole.w1.dtype);
