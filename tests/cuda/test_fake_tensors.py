@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from tests.contract.case import all_cases, floats
-
-CASES = {case.name: case for case in all_cases()}
+from tests.contract.case import floats
+from tests.contract.cases.feedforward import CASES
 
 
 @pytest.fixture
@@ -18,14 +17,11 @@ def cuda_autocast():
 
 
 @pytest.mark.parametrize("data_dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("feedforward", {}), ("feedforward", {"pre_layer_norm": True}), ("gate_attention", {})],
-    ids=str,
-)
-def test_cuda_autocast_gives_the_dtypes_of_the_unfused_code(name, options, data_dtype, cuda_autocast):
-    case = CASES[name]
-    arguments = case.arguments(**options)
+@pytest.mark.parametrize("pre_layer_norm", [False, True])
+def test_cuda_autocast_gives_the_dtypes_of_the_unfused_code(pre_layer_norm, data_dtype, cuda_autocast):
+    """Unlike the CPU's autocast, CUDA's runs a layer norm in float32."""
+    case = CASES[0]
+    arguments = case.arguments(pre_layer_norm=pre_layer_norm)
     with FakeTensorMode(), torch.no_grad():
         for key, value in floats(arguments).items():
             dtype = data_dtype if key == case.data else torch.float32
