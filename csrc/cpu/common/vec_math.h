@@ -99,7 +99,7 @@ FUSEDOPS_INLINE V exp_bounded(V x) {
   constexpr T kLowest = detail::MathConstants<T>::kExpLowest;
   const auto [half_power, fraction] = detail::split_exp(zip([](Vec<T> v) { return max(broadcast(kLowest), v); }, x));
   const V result = half_power * fma(fraction, broadcast(T(2)), broadcast(T(2)));
-  return zip([](Vec<T> v, Vec<T> power) { return v < kLowest ? Vec<T>{} : power; }, x, result);
+  return zip([&](Vec<T> v, Vec<T> power) { return v < kLowest ? Vec<T>{} : power; }, x, result);
 }
 
 template <typename V>
