@@ -47,6 +47,12 @@ def test_second_derivatives(ops, name):
     assert_close(compiled(lambda x: func_derivative(op, x, 2))(x.detach()), 6 * x)
 
 
+def test_second_derivative_through_an_output(ops):
+    x = randn(3, grad=True)
+    assert gradgradcheck(ops.exponential, x)
+    assert_close(func_derivative(ops.exponential, x, 2), x.exp())
+
+
 @pytest.mark.parametrize("differentiate", [derivative, func_derivative])
 @pytest.mark.parametrize("name", ["by_rule", "kernel_and_rule"])
 def test_a_rule_gives_any_order(ops, name, differentiate):

@@ -57,6 +57,20 @@ FUSEDOPS_DOUBLE_GRAD_OP(cube)
     .Outputs({Grad("x"), Grad(Grad("out"))})
     .Cpu<cube_double_grad>();
 
+// Grad("out") is read as the upstream gradient, and written as the gradient of `out`.
+Tensor exponential(const Tensor& x) { return ZIP(x, x, std::exp(a)); }
+std::tuple<Tensor, Tensor> exponential_double_grad(const Tensor& out, const Tensor& grad_out,
+                                                   const Tensor& grad_grad_x) {
+  return {product(grad_out, grad_grad_x), product(out, grad_grad_x)};
+}
+
+FUSEDOPS_OP(exponential).Inputs({"x"}).Outputs({"out"}).Cpu<exponential>();
+FUSEDOPS_GRAD_OP(exponential).Inputs({"out", Grad("out")}).Outputs({Grad("x")}).Cpu<product>();
+FUSEDOPS_DOUBLE_GRAD_OP(exponential)
+    .Inputs({"out", Grad("out"), Grad(Grad("x"))})
+    .Outputs({Grad("out"), Grad(Grad("out"))})
+    .Cpu<exponential_double_grad>();
+
 FUSEDOPS_OP(forward_only).Inputs({"x"}).Outputs({"out"}).Cpu<cube>();
 
 FUSEDOPS_OP(first_only).Inputs({"x"}).Outputs({"out"}).Cpu<cube>();
