@@ -3,6 +3,11 @@
 The built-ins' libraries come from the ordinary build cache, which all runs and all xdist workers share under a lock.
 """
 
+import os
+
+# Idle threads that spin would take the cores of other xdist workers. OpenMP reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
