@@ -45,7 +45,8 @@ class Backend:
 # The kernels unroll and vectorise by hand, so -O3 would only make them slower to compile.
 _CPU_FLAGS = ("-O2", "-ftree-vectorize")
 _AVX2_FLAGS = (*_CPU_FLAGS, "-mavx2", "-mfma", "-mf16c")
-_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# No compiler emits a bfloat16 instruction unasked, and the kernels ask only on a CPU that has them.
+_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16")
 AVX512 = Backend("avx512", "cpu", ("-DFUSEDOPS_BACKEND_AVX512", *_AVX512_FLAGS))
 AVX2 = Backend("avx2", "cpu", ("-DFUSEDOPS_BACKEND_AVX2", *_AVX2_FLAGS))
 BASELINE = Backend("baseline", "cpu", ("-DFUSEDOPS_BACKEND_BASELINE", *_CPU_FLAGS))

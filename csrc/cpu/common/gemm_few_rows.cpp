@@ -11,6 +11,8 @@ namespace {
 // Up to here, reading in place beats packing: for a b with contiguous columns, and for one with contiguous rows.
 constexpr int64_t kMaxDotRows = 32;
 constexpr int64_t kMaxSweepRows = 24;
+// A sweep cannot multiply pairs, and so falls behind sooner where packing would make them.
+constexpr int64_t kMaxUnpairedRows = kTileRows;
 
 // A tile of dot products, each a vector of partial sums. With a vector of each row of a and one of b, it takes
 // 24 + 6 + 1 of 32 registers, or 12 + 3 + 1 of 16.
@@ -42,19 +44,27 @@ struct Ahead {
   int64_t step;
 };
 
-template <int Rows, typename T, typename S>
-void dot_tile(int64_t depth, const T* a, int64_t a_stride, const S* const* columns, Ahead ahead, T* c,
+// A is the type of the sums, or BFloat16 to multiply pairs.
+template <int Rows, typename A, typename S>
+void dot_tile(int64_t depth, const A* a, int64_t a_stride, const S* const* columns, Ahead ahead, Acc<A>* c,
               int64_t c_stride) {
-  Vec<T> sums[Rows][kDotCols] = {};
-  for_each_vector<T>(depth, [&](int64_t k, auto count) __attribute__((always_inline)) {
-    Vec<T> a_vectors[Rows];
+  const auto read = [](const auto* source, auto count) __attribute__((always_inline)) {
+    if constexpr (std::is_same_v<A, BFloat16>) {
+      return load_along(source, count);
+    } else {
+      return load(source, count);
+    }
+  };
+  Vec<Acc<A>> sums[Rows][kDotCols] = {};
+  for_each_vector<A>(depth, [&](int64_t k, auto count) __attribute__((always_inline)) {
+    decltype(read(a, count)) a_vectors[Rows];
     FUSEDOPS_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      a_vectors[row] = load(a + row * a_stride + k, count);
+      a_vectors[row] = read(a + row * a_stride + k, count);
     }
     FUSEDOPS_UNROLL
     for (int col = 0; col < kDotCols; ++col) {
-      const Vec<T> b_vector = load(columns[col] + k, count);
+      const auto b_vector = read(columns[col] + k, count);
       __builtin_prefetch(columns[col] + ahead.offset, 0, 2);
       FUSEDOPS_UNROLL
       for (int row = 0; row < Rows; ++row) {
@@ -69,15 +79,15 @@ void dot_tile(int64_t depth, const T* a, int64_t a_stride, const S* const* colum
   }
 }
 
-template <typename T, typename S, int... Index>
+template <typename A, typename S, int... Index>
 constexpr auto dot_kernels(std::integer_sequence<int, Index...>) {
-  return std::array{&dot_tile<Index + 1, T, S>...};
+  return std::array{&dot_tile<Index + 1, A, S>...};
 }
 
 // For a b with contiguous columns, as nn.Linear's weights have. The rows of `sums` are padded to kDotCols.
-template <typename T, typename S>
+template <typename A, typename S>
 void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& sums) {
-  static constexpr auto kKernels = dot_kernels<T, S>(std::make_integer_sequence<int, kDotRows>{});
+  static constexpr auto kKernels = dot_kernels<A, S>(std::make_integer_sequence<int, kDotRows>{});
   const int64_t tiles = ceil_div(a.rows, kDotRows);
   const int64_t tile_rows = ceil_div(a.rows, tiles);
   const int64_t stretch = ceil_div(a.cols, tiles);
@@ -86,10 +96,10 @@ void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& sums) {
     for (int index = 0; index < kDotCols; ++index) {
       columns[index] = b.at<S>(0, std::min(col + index, b.cols - 1));
     }
-    Ahead ahead = {kDotCols * b.col_stride, ceil_div(kLanes<T>, tiles)};
+    Ahead ahead = {kDotCols * b.col_stride, ceil_div(kLanes<A>, tiles)};
     for (int64_t row = 0; row < a.rows; row += tile_rows, ahead.offset += stretch) {
-      kKernels[std::min(tile_rows, a.rows - row) - 1](a.cols, a.at<T>(row), a.row_stride, columns, ahead,
-                                                      sums.at<T>(row, col), sums.row_stride);
+      kKernels[std::min(tile_rows, a.rows - row) - 1](a.cols, a.at<A>(row), a.row_stride, columns, ahead,
+                                                      sums.at<Acc<A>>(row, col), sums.row_stride);
     }
   }
 }
@@ -111,7 +121,8 @@ void multiply_by_sweeps(const Matrix& a, const Matrix& b, const Matrix& sums) {
 }  // namespace
 
 bool has_few_rows(const Matrix& a, const Matrix& b) {
-  return a.cols > 0 && (b.col_stride == 1 ? a.rows <= kMaxSweepRows : b.row_stride == 1 && a.rows <= kMaxDotRows);
+  const int64_t most_swept = multiplies_pairs(a, b) ? kMaxUnpairedRows : kMaxSweepRows;
+  return a.cols > 0 && (b.col_stride == 1 ? a.rows <= most_swept : b.row_stride == 1 && a.rows <= kMaxDotRows);
 }
 
 template <typename T>
@@ -122,6 +133,13 @@ void multiply_few_rows(const Matrix& a, const Matrix& b, const Destination<T>& o
   const Scratch<T> memory(a.rows * (a_stride + sum_stride));
   const Matrix left = Matrix::of(memory.data(), a.rows, a.cols, a_stride);
   const Matrix sums = Matrix::of(left.at<T>(a.rows), a.rows, b.cols, sum_stride);
+  if constexpr (kCompilesPairs<T>) {
+    if (b.col_stride != 1 && multiplies_pairs(a, b)) {
+      pair_columns(a, left.at<Pair>(0), a_stride);
+      multiply_by_dots<BFloat16, BFloat16>(Matrix::of(left.at<BFloat16>(0), a.rows, a.cols, 2 * a_stride), b, sums);
+      return out.add_and_finish(sums);
+    }
+  }
   copy_matrix(a, left);
   dispatch_storage<T>(b.dtype, [&](auto stored) {
     using S = decltype(stored);

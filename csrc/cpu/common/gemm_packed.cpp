@@ -36,18 +36,27 @@ int64_t even_block(int64_t size, int64_t limit, int64_t unit) {
 }
 
 // Gathers a column-major a into strips whose element (row, k) is at k * kTileRows + row. Stores are whole vectors that
-// overlap, so `strip_size` must leave a vector to spare.
-template <typename T, typename S>
-void pack_columns(const Matrix a, T* buffer, int64_t strip_size) {
+// overlap, so `strip_size` must leave a vector to spare. P, here and below, is the packed element: T, or Pair.
+template <typename P, typename S>
+void pack_columns(const Matrix a, P* buffer, int64_t strip_size) {
+  using T = Acc<P>;
   constexpr int kVectors = ceil_div(kTileRows, kLanes<T>);
-  for (int64_t first = 0; first < a.cols; first += kPackStreams) {
-    const int64_t last = std::min(first + kPackStreams, a.cols);
-    T* strip = buffer;
+  const auto load_step = [a](int64_t k, int64_t row, auto count) {
+    if constexpr (std::is_same_v<P, Pair>) {
+      return load_across<S>(a.transposed(), k, row, count);
+    } else {
+      return load(a.at<S>(0, k) + row, count);
+    }
+  };
+  const int64_t depth = ceil_div(a.cols, kSteps<P>);
+  for (int64_t first = 0; first < depth; first += kPackStreams / kSteps<P>) {
+    const int64_t last = std::min(first + kPackStreams / kSteps<P>, depth);
+    P* strip = buffer;
     for (int64_t row = 0; row < a.rows; row += kTileRows, strip += strip_size) {
       const auto copy = [&](auto count_of) {
         for (int64_t k = first; k < last; ++k) {
           for (int lane = 0; lane < kVectors * kLanes<T>; lane += kLanes<T>) {
-            store(strip + k * kTileRows + lane, load(a.at<S>(0, k) + row + lane, count_of(lane)));
+            store(strip + k * kTileRows + lane, load_step(k, row + lane, count_of(lane)));
           }
         }
       };
@@ -61,37 +70,48 @@ void pack_columns(const Matrix a, T* buffer, int64_t strip_size) {
 }
 
 // A block of a, as the micro-kernel reads it. Rows of the right type are used where they lie, and so may columns be.
-template <typename T>
+template <typename P>
 class LeftBlock {
  public:
-  static bool has_usable_rows(const Matrix& a) { return a.dtype == kDTypeOf<T> && a.col_stride == 1; }
+  using T = Acc<P>;
+  static constexpr bool kPaired = std::is_same_v<P, Pair>;
+
+  static bool has_usable_rows(const Matrix& a) {
+    return a.col_stride == 1 && (kPaired ? a.cols % 2 == 0 && a.row_stride % 2 == 0 : a.dtype == kDTypeOf<T>);
+  }
 
   // `uses` is the number of columns that it will be multiplied by.
   LeftBlock(const Matrix& a, int64_t uses)
-      : depth_(a.cols),
-        stride_(round_up(a.cols, kLanes<T>) + kLanes<T>),
+      : depth_(ceil_div(a.cols, kSteps<P>)),
+        stride_(round_up(depth_, kLanes<T>) + kLanes<T>),
         buffer_(in_place(a, uses) ? 0 : round_up(a.rows, kTileRows) * stride_) {
     if (in_place(a, uses)) {
-      first_ = {a.at<T>(0), a.row_stride, a.col_stride};
-      stride_ = a.row_stride;
+      stride_ = a.row_stride / kSteps<P>;
+      first_ = {a.at<P>(0), stride_, a.col_stride};
     } else if (a.row_stride == 1 && a.col_stride != 1) {
-      dispatch_storage<T>(
-          a.dtype, [&](auto stored) { pack_columns<T, decltype(stored)>(a, buffer_.data(), kTileRows * stride_); });
+      dispatch_storage<T>(a.dtype, [&](auto stored) {
+        pack_columns<P, std::conditional_t<kPaired, BFloat16, decltype(stored)>>(a, buffer_.data(),
+                                                                                 kTileRows * stride_);
+      });
       first_ = {buffer_.data(), 1, kTileRows};
     } else {
-      copy_matrix(a, Matrix::of(buffer_.data(), a.rows, a.cols, stride_));
+      if constexpr (kPaired) {
+        pair_columns(a, buffer_.data(), stride_);
+      } else {
+        copy_matrix(a, Matrix::of(buffer_.data(), a.rows, a.cols, stride_));
+      }
       first_ = {buffer_.data(), stride_, 1};
     }
   }
 
   // `row` is a multiple of kTileRows.
-  LeftOperand<T> strip(int64_t row) const {
+  LeftOperand<P> strip(int64_t row) const {
     return {first_.data + row * stride_, first_.row_stride, first_.depth_stride};
   }
 
   // The memory that some strips have to themselves.
   Matrix memory_of(int64_t row, int64_t rows) const {
-    const T* data = strip(row).data;
+    const T* data = reinterpret_cast<const T*>(strip(row).data);
     if (stride_ == 1) {
       return {};
     }
@@ -109,8 +129,8 @@ class LeftBlock {
 
   int64_t depth_;
   int64_t stride_;
-  Scratch<T> buffer_;
-  LeftOperand<T> first_;
+  Scratch<P> buffer_;
+  LeftOperand<P> first_;
 };
 
 // The sizes of the pieces of one outer block.
@@ -120,15 +140,16 @@ struct Blocking {
   int64_t strip_rows;
 };
 
-template <typename T>
+template <typename P>
 Blocking choose_blocking(const Matrix& a, const Matrix& b) {
-  constexpr int64_t kSize = sizeof(T);
-  const int64_t depth_bytes = LeftBlock<T>::has_usable_rows(a) ? kDepthBytes : kPackedDepthBytes;
-  const int64_t depth = even_block(a.cols, depth_bytes / kSize, kLanes<T>);
+  using T = Acc<P>;
+  constexpr int64_t kSize = sizeof(P) / kSteps<P>;
+  const int64_t depth_bytes = LeftBlock<P>::has_usable_rows(a) ? kDepthBytes : kPackedDepthBytes;
+  const int64_t depth = even_block(a.cols, depth_bytes / kSize, kVectorBytes / kSize);
   // With few rows, reading b takes a large share of the time, so its blocks are made small enough to fetch ahead.
   const int64_t block_bytes = a.rows * depth * kSize <= kMostFetchedBytes ? kMostFetchedBytes : kBlockBytes;
   const int64_t cols = even_block(b.cols, block_bytes / kSize / depth / kPanelCols<T> * kPanelCols<T>, kPanelCols<T>);
-  const int64_t tiles = kStripBytes / (kTileRows * (depth + std::min(cols, b.cols)) * kSize);
+  const int64_t tiles = kStripBytes / (kTileRows * (depth * kSize + std::min(cols, b.cols) * int64_t(sizeof(T))));
   return {depth, cols, kTileRows * std::clamp<int64_t>(tiles, 1, kMostStripTiles)};
 }
 
@@ -137,10 +158,10 @@ Matrix if_fetchable(const Matrix& block) {
   return block.rows * block.cols * size_of(block.dtype) <= kMostFetchedBytes ? block : Matrix{};
 }
 
-template <typename T>
+template <typename P, typename T>
 void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>& out) {
-  const Blocking block = choose_blocking<T>(a, b);
-  const Scratch<T> packed(packed_size<T>(block.depth, block.cols));
+  const Blocking block = choose_blocking<P>(a, b);
+  const Scratch<P> packed(packed_size<P>(block.depth, block.cols));
 
   // Sums that c cannot hold live here: all of them if they take several passes, and otherwise one strip at a time.
   const bool one_pass = a.cols <= block.depth;
@@ -151,10 +172,10 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
   for (int64_t k = 0; k == 0 || k < a.cols; k += block.depth) {
     const int64_t depth = std::min(block.depth, a.cols - k);
     const bool finishes = k + depth == a.cols;
-    const LeftBlock<T> left(a.col_range(k, depth), b.cols);
+    const LeftBlock<P> left(a.col_range(k, depth), b.cols);
     for (int64_t col = 0; col < b.cols; col += block.cols) {
       const int64_t cols = std::min(block.cols, b.cols - col);
-      const RightOperand<T> right = pack_right(b.block(k, col, depth, cols), packed.data());
+      const RightOperand<P> right = pack_right(b.block(k, col, depth, cols), packed.data());
 
       const int64_t next_col = col + cols < b.cols ? col + cols : 0;
       const int64_t next_k = next_col > 0 ? k : k + depth;
@@ -185,8 +206,9 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
           strip.begin(sums);
         }
         for (int64_t first = 0; first < rows; first += kTileRows) {
-          multiply_block(std::min<int64_t>(kTileRows, rows - first), cols, depth, left.strip(row + first), right,
-                         sums.at<T>(first), sums.row_stride, k > 0 || out.accumulate, &lookahead);
+          multiply_block(std::min<int64_t>(kTileRows, rows - first), cols, ceil_div(depth, kSteps<P>),
+                         left.strip(row + first), right, sums.at<T>(first), sums.row_stride, k > 0 || out.accumulate,
+                         &lookahead);
         }
         if (finishes) {
           strip.finish(sums);
@@ -200,13 +222,17 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
 
 template <typename T>
 void multiply_packed(const Matrix& a, const Matrix& b, const Destination<T>& out) {
+  auto multiply = multiply_outer_block<T, T>;
+  if constexpr (kCompilesPairs<T>) {
+    multiply = multiplies_pairs(a, b) ? multiply_outer_block<Pair, T> : multiply;
+  }
   const int64_t outer_rows = even_block(a.rows, kOuterSize, kTileRows);
   const int64_t outer_cols = even_block(b.cols, kOuterSize, kPanelCols<T>);
   for (int64_t row = 0; row < a.rows; row += outer_rows) {
     const int64_t rows = std::min(outer_rows, a.rows - row);
     for (int64_t col = 0; col < b.cols; col += outer_cols) {
       const int64_t cols = std::min(outer_cols, b.cols - col);
-      multiply_outer_block(a.row_range(row, rows), b.col_range(col, cols), out.block(row, col, rows, cols));
+      multiply(a.row_range(row, rows), b.col_range(col, cols), out.block(row, col, rows, cols));
     }
   }
 }

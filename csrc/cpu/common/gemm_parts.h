@@ -61,6 +61,10 @@ struct Destination {
   }
 };
 
+inline bool multiplies_pairs(const Matrix& a, const Matrix& b) {
+  return a.dtype == b.dtype && cpu::multiplies_pairs(a.dtype);
+}
+
 // Packs b, and a if need be, and runs the micro-kernel.
 template <typename T>
 void multiply_packed(const Matrix& a, const Matrix& b, const Destination<T>& out);

@@ -10,7 +10,7 @@ namespace {
 template <typename S>
 struct Tile {
   int64_t depth;
-  LeftOperand<Acc<S>> a;
+  LeftOperand<LeftOf<S>> a;
   RightOperand<S> b;
   Acc<S>* c;
   int64_t c_stride;
@@ -55,7 +55,7 @@ constexpr auto tile_kernels(std::integer_sequence<int, Index...>) {
 }  // namespace
 
 template <typename S>
-void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<Acc<S>> a, RightOperand<S> b, Acc<S>* c,
+void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<LeftOf<S>> a, RightOperand<S> b, Acc<S>* c,
                     int64_t c_stride, bool accumulate, Lookahead* lookahead) {
   using T = Acc<S>;
   static constexpr auto kKernels = tile_kernels<S>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
@@ -76,12 +76,15 @@ void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<Acc<S
   }
 }
 
-#define FUSEDOPS_INSTANTIATE(S)                                                                                      \
-  template void multiply_block<S>(int64_t, int64_t, int64_t, LeftOperand<Acc<S>>, RightOperand<S>, Acc<S>*, int64_t, \
-                                  bool, Lookahead*)
+#define FUSEDOPS_INSTANTIATE(S)                                                                                \
+  template void multiply_block<S>(int64_t, int64_t, int64_t, LeftOperand<LeftOf<S>>, RightOperand<S>, Acc<S>*, \
+                                  int64_t, bool, Lookahead*)
 FUSEDOPS_INSTANTIATE(double);
 FUSEDOPS_INSTANTIATE(float);
 FUSEDOPS_INSTANTIATE(BFloat16);
 FUSEDOPS_INSTANTIATE(Float16);
+#ifdef FUSEDOPS_BACKEND_AVX512
+FUSEDOPS_INSTANTIATE(Pair);
+#endif
 
 }  // namespace fusedops::cpu

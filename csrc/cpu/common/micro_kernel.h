@@ -2,11 +2,12 @@
 //
 // One tile is sum over k of a(row, k) * b(k, column), for Rows rows and Vectors vectors of columns, accumulated in
 // registers in T (float or double). A is read an element at a time, so it may have any strides: to multiply by a
-// transpose, or by a matrix with few columns, make it the A. B is read a vector at a time.
+// transpose, or by a matrix with few columns, make it the A. B is read a vector at a time. Both may hold Pairs, and the
+// depth then counts those.
 #pragma once
 
 #include "cpu/common/lookahead.h"
-#include "cpu/common/vec_memory.h"
+#include "cpu/common/pairs.h"
 
 namespace fusedops::cpu {
 
@@ -47,25 +48,30 @@ struct RightOperand {
   }
 };
 
+// The element of the left operand that goes with a right one of S.
+template <typename S>
+using LeftOf = std::conditional_t<std::is_same_v<S, Pair>, Pair, Acc<S>>;
+
 // Computes one tile, within one panel of a packed B, and calls epilogue(tile) with a Vec<T>[Rows][Vectors].
 // All but the smallest tiles also fetch a line of `lookahead` for every two steps of the depth.
-template <int Rows, int Vectors, typename T, typename S, typename Epilogue>
-FUSEDOPS_INLINE void micro_kernel(int64_t depth, LeftOperand<T> a, RightOperand<S> b, Epilogue&& epilogue,
+template <int Rows, int Vectors, typename S, typename Epilogue>
+FUSEDOPS_INLINE void micro_kernel(int64_t depth, LeftOperand<LeftOf<S>> a, RightOperand<S> b, Epilogue&& epilogue,
                                   Lookahead* lookahead = nullptr) {
+  using T = Acc<S>;
   // Two FMA units of latency 4 need 8 independent sums, so a small tile keeps several over interleaved k.
   constexpr int kChains = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 4 ? 2 : 1;
   Vec<T> sums[kChains][Rows][Vectors] = {};
-  const T* a_column = a.data;
+  const LeftOf<S>* a_column = a.data;
   const S* b_row = b.data;
   const auto step = [&](Vec<T>(&tile)[Rows][Vectors]) __attribute__((always_inline)) {
-    Vec<T> b_vectors[Vectors];
+    decltype(load(b_row)) b_vectors[Vectors];
     FUSEDOPS_UNROLL
     for (int vector = 0; vector < Vectors; ++vector) {
       b_vectors[vector] = load(b_row + vector * kLanes<T>);
     }
     FUSEDOPS_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Vec<T> a_element = broadcast(a_column[row * a.row_stride]);
+      const auto a_element = broadcast(a_column[row * a.row_stride]);
       FUSEDOPS_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
         tile[row][vector] = fma(a_element, b_vectors[vector], tile[row][vector]);
@@ -117,7 +123,7 @@ FUSEDOPS_INLINE void for_each_in_tile(V (&tile)[Rows][Vectors], Body&& body) {
 // c = a @ b, or c += a @ b, for operands that fit in cache: [rows, depth] by [depth, cols], of any sizes, on the
 // calling thread. Nothing past `cols` is written. Compiled once, for every S.
 template <typename S>
-void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<Acc<S>> a, RightOperand<S> b, Acc<S>* c,
+void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<LeftOf<S>> a, RightOperand<S> b, Acc<S>* c,
                     int64_t c_stride, bool accumulate, Lookahead* lookahead = nullptr);
 
 }  // namespace fusedops::cpu

@@ -42,7 +42,7 @@ void add_row(const T* source, T* target, int64_t size) {
 // The elements that pack_right needs for a [depth, cols] matrix.
 template <typename S>
 int64_t packed_size(int64_t depth, int64_t cols) {
-  return depth * round_up(cols, kPanelCols<Acc<S>>);
+  return ceil_div(depth, kSteps<S>) * round_up(cols, kPanelCols<Acc<S>>);
 }
 
 // pack_right for contiguous rows, which it reads from end to end for the sake of the hardware prefetcher.
@@ -68,6 +68,12 @@ RightOperand<S> pack_right(const Matrix& b, S* buffer) {
     copy_matrix(b.col_range(col, cols), Matrix::of(panel, b.rows, cols, kCols));
   }
   return {buffer, kCols, b.rows * kCols};
+}
+
+inline RightOperand<Pair> pack_right(const Matrix& b, Pair* buffer) {
+  const int64_t panel_size = packed_size<Pair>(b.rows, 1);
+  pair_rows(b, buffer, kPanelCols<float>, panel_size);
+  return {buffer, kPanelCols<float>, panel_size};
 }
 
 }  // namespace fusedops::cpu

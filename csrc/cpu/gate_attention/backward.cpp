@@ -43,12 +43,13 @@ class BackwardWorker {
         bias_grads_(bias_grads),
         needs_d_scores_(grads.q || grads.k || !bias_grads.empty()),
         scores_(attention),
-        k_(scores_.narrow() ? 0 : attention.keys, width_stride<T>(attention.width)),
-        v_transposed_(scores_.narrow() ? 0 : attention.width, key_stride<T>(attention.keys)),
+        k_(scores_.narrow() ? 0 : attention.keys, width_stride<T>(attention.width), scores_.paired()),
+        v_transposed_(scores_.narrow() ? 0 : attention.width, key_stride<T>(attention.keys), scores_.paired()),
         narrow_v_(scores_.narrow() ? attention.keys : 0),
-        weights_(kQueryBlock, v_transposed_.stride),
-        d_scores_(kQueryBlock, v_transposed_.stride),
+        weights_(kQueryBlock, key_stride<T>(attention.keys)),
+        d_scores_(kQueryBlock, weights_.stride),
         g_(kQueryBlock, width_stride<T>(attention.width)),
+        g_pairs_(scores_.paired() ? kQueryBlock : 0, g_.stride),
         gate_(kQueryBlock, g_.stride),
         result_(kQueryBlock, g_.stride) {}
 
@@ -102,9 +103,10 @@ class BackwardWorker {
 
   // target[C, keys] += left^T @ right
   void add_key_sums(const Block& block, const Buffer<T>& left, const Buffer<T>& right, Range keys, T* target) {
-    multiply_block<T>(attention_.width, round_up(keys.size(), kLanes<T>), block.queries.size(),
-                      {left[0], 1, left.stride}, {right[0] + keys.begin, right.stride}, target + keys.begin,
-                      block.sums.rows.stride, block.sums_begun, &lookahead_);
+    const int64_t rows = block.queries.size();
+    const Matrix padded = Matrix::of(right[0] + keys.begin, rows, round_up(keys.size(), kLanes<T>), right.stride);
+    sum_over_queries<T>(left.matrix(rows, attention_.width), padded, scores_.paired(),
+                        {target + keys.begin, block.sums.rows.stride}, block.sums_begun, lookahead_);
   }
 
   void run_wide(const Block& block) {
@@ -231,6 +233,9 @@ class BackwardWorker {
       }
     }
     scale_rows(g_, rows, [&](int64_t row) { return inverse_sum_[row]; });
+    if (scores_.paired()) {
+      fill_with_pairs(g_pairs_, g_.matrix(rows, attention_.width));
+    }
   }
 
   // weights_ = e
@@ -263,8 +268,8 @@ class BackwardWorker {
       });
       std::memcpy(dots + row, tile_dots, sizeof(tile_dots));
     };
-    for_each_score_tile<T>(rows, keys.size(), attention_.width, {g_[0], g_.stride},
-                           {v_transposed_[0] + keys.begin, v_transposed_.stride}, keep);
+    const Buffer<T>& g = scores_.paired() ? g_pairs_ : g_;
+    for_each_score_tile(rows, keys.size(), v_transposed_.after(g, attention_.width, keys.begin), keep);
   }
 
   // d_scores_ = d_s
@@ -285,12 +290,13 @@ class BackwardWorker {
   const BiasGradients<T>& bias_grads_;
   const bool needs_d_scores_;
   Scores<T> scores_;
-  const Buffer<T> k_;
-  const Buffer<T> v_transposed_;
+  const Factor<T> k_;
+  const Factor<T> v_transposed_;
   const NarrowHead<T> narrow_v_;
   const Buffer<T> weights_;   // [kQueryBlock, K]
   const Buffer<T> d_scores_;  // [kQueryBlock, K]
-  const Buffer<T> g_;         // [kQueryBlock, C], as are the next two
+  const Buffer<T> g_;         // [kQueryBlock, C], as are the next three
+  const Buffer<T> g_pairs_;
   const Buffer<T> gate_;
   const Buffer<T> result_;  // d_gate, then d_q
   Vec<T> lanes_[kQueryBlock];

@@ -1,5 +1,5 @@
 // The forward of ops/gate_attention/kernels.h: for each block of queries, an online softmax over blocks of keys.
-// Everything between the loads and the last store is in float, or double for float64.
+// The softmax and every sum are in float, or double for float64.
 #include "cpu/gate_attention/scores.h"
 
 namespace fusedops::gate_attention {
@@ -11,7 +11,7 @@ class ForwardWorker {
   explicit ForwardWorker(const Attention& attention)
       : attention_(attention),
         scores_(attention),
-        v_(scores_.narrow() ? 0 : attention.keys, width_stride<T>(attention.width)),
+        v_(scores_.narrow() ? 0 : attention.keys, width_stride<T>(attention.width), scores_.paired()),
         narrow_v_(scores_.narrow() ? attention.keys : 0),
         block_(kQueryBlock, key_stride<T>(std::min(attention.keys, kKeyBlock))),
         out_(kQueryBlock, width_stride<T>(attention.width)),
@@ -164,7 +164,7 @@ class ForwardWorker {
 
   const Attention& attention_;
   Scores<T> scores_;
-  const Buffer<T> v_;
+  const Factor<T> v_;
   const NarrowHead<T> narrow_v_;
   const Buffer<T> block_;
   const Buffer<T> out_;

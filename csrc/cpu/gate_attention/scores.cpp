@@ -66,7 +66,8 @@ Scores<T>::Scores(const Attention& attention)
       narrow_(is_narrow<T>(attention.width)),
       scale_(T(1 / std::sqrt(double(attention.width)))),
       q_(kQueryBlock, width_stride<T>(attention.width)),
-      k_transposed_(narrow_ ? 0 : attention.width, key_stride<T>(attention.keys)),
+      k_transposed_(narrow_ ? 0 : attention.width, key_stride<T>(attention.keys), uses_pairs<T>(attention)),
+      q_pairs_(paired() ? kQueryBlock : 0, q_.stride),
       narrow_k_(narrow_ ? attention.keys : 0),
       key_bias_(1, key_stride<T>(attention.keys)),
       no_bias_(1, kKeyBlock) {}
@@ -92,7 +93,11 @@ void Scores<T>::start_task(const Task& task) {
 
 template <typename T>
 void Scores<T>::start_queries(const Task& task, Range queries) {
-  q_.fill_from(query_side(attention_, attention_.q, task, queries));
+  const Matrix q = query_side(attention_, attention_.q, task, queries);
+  if (paired()) {
+    fill_with_pairs(q_pairs_, q);
+  }
+  q_.fill_from(q);
   scale_rows(q_, queries.size(), [scale = scale_](int64_t) { return scale; });
 }
 

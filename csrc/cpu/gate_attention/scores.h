@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/gate_attention/narrow.h"
+#include "cpu/gate_attention/products.h"
 #include "cpu/gate_attention/schedule.h"
 
 namespace fusedops::gate_attention {
@@ -33,6 +34,7 @@ class Scores {
   // [kQueryBlock, C], already scaled.
   const Buffer<T>& q() const { return q_; }
   T scale() const { return scale_; }
+  bool paired() const { return k_transposed_.paired; }
 
   // Calls epilogue(row, col, tile) for the tiles of a block, with -inf past the last key. `block` is where the caller
   // will put its results; it may hold the biases until then.
@@ -47,8 +49,8 @@ class Scores {
       });
       epilogue(row, col, tile);
     };
-    for_each_score_tile<T>(queries.size(), keys.size(), attention_.width, {q_[0], q_.stride},
-                           {k_transposed_[0] + keys.begin, k_transposed_.stride}, add_biases);
+    const ScoreProduct<T> product = k_transposed_.after(paired() ? q_pairs_ : q_, attention_.width, keys.begin, scale_);
+    for_each_score_tile(queries.size(), keys.size(), product, add_biases);
   }
 
   // The sum of the biases that vary with the query: in place if it can be, otherwise in `block`.
@@ -66,7 +68,8 @@ class Scores {
   const bool narrow_;
   const T scale_;
   const Buffer<T> q_;
-  const Buffer<T> k_transposed_;
+  const Factor<T> k_transposed_;
+  const Buffer<T> q_pairs_;  // unscaled
   const NarrowHead<T> narrow_k_;
   const Buffer<T> key_bias_;  // the sum of the biases that all queries share
   const Buffer<T> no_bias_;

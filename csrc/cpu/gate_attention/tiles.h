@@ -1,4 +1,4 @@
-// The blocks of scores that both passes work on, and the products that make and consume them.
+// The blocks of scores that both passes work on.
 //
 // Vector lanes run across keys, so a bias and its gradient are read as they lie and the head width can be anything.
 #pragma once
@@ -89,23 +89,6 @@ FUSEDOPS_INLINE V softmax_exp(V x) {
   return exp_bounded(x);
 }
 
-// Covers left[rows, width] @ right[width, cols] with tiles, and calls epilogue(row, col, tile) for each. Rows are
-// rounded up to kScoreRows and columns to a vector.
-template <typename T, int Vectors = kTileVectors, typename Epilogue>
-FUSEDOPS_INLINE void for_each_score_tile(int64_t rows, int64_t cols, int64_t width, Rows<const T> left,
-                                         Rows<const T> right, Epilogue epilogue, int64_t col = 0) {
-  for (; cols - col > (Vectors - 1) * kLanes<T>; col += Vectors * kLanes<T>) {
-    for (int64_t row = 0; row < rows; row += kScoreRows) {
-      micro_kernel<kScoreRows, Vectors>(width, LeftOperand<T>{left[row], left.stride, 1},
-                                        RightOperand<T>{right.data + col, right.stride},
-                                        [&](auto& tile) __attribute__((always_inline)) { epilogue(row, col, tile); });
-    }
-  }
-  if constexpr (Vectors > 1) {
-    for_each_score_tile<T, Vectors / 2>(rows, cols, width, left, right, epilogue, col);
-  }
-}
-
 // Lane i of the result combines the lanes of vectors[i], for kLanes vectors. With a smaller Count, each run of
 // Count lanes holds a part of that result.
 template <int Count = 0, typename V, typename Combine>
@@ -128,14 +111,6 @@ FUSEDOPS_INLINE V sum_parts(const Bundle<V, Count>& bundle) {
 template <typename V>
 FUSEDOPS_INLINE V sum_each(const V* vectors) {
   return reduce_each(vectors, [](V a, V b) { return a + b; });
-}
-
-// sums[rows, C] += weights[rows, keys] @ head[keys, C]
-template <typename T>
-void add_weighted(int64_t rows, Range keys, Rows<const T> weights, const Buffer<T>& head, const Buffer<T>& sums,
-                  Lookahead& lookahead) {
-  multiply_block<T>(rows, sums.stride, keys.size(), {weights.data, weights.stride, 1}, {head[keys.begin], head.stride},
-                    sums[0], sums.stride, true, &lookahead);
 }
 
 // Multiplies each of the first rows of a block of [queries, C] by factor(row).

@@ -1,5 +1,6 @@
 // Chooses between our product and torch's.
 #include "cpu/common/gemm.h"
+#include "cpu/common/pairs.h"
 #include "ops/common/matmul.h"
 
 namespace fusedops {
@@ -9,7 +10,7 @@ bool torch_is_faster(const Matrix& a, const Matrix& b, const Matrix& c) {
     return false;
   }
 #if defined(FUSEDOPS_BACKEND_AVX512)
-  return a.dtype == DType::kBFloat16 && __builtin_cpu_supports("avx512bf16");
+  return a.dtype == DType::kBFloat16 && __builtin_cpu_supports("avx512bf16") && !cpu::multiplies_pairs(a.dtype);
 #elif defined(FUSEDOPS_BACKEND_AVX2)
   return false;
 #else
