@@ -1,13 +1,22 @@
 #include "cpu/common/pack.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace fusedops::cpu {
 namespace {
 
 // Both have contiguous rows.
 template <typename From, typename To>
-void copy_rows(const Matrix source, const Matrix target) {
+void copy_rows(Matrix source, Matrix target) {
+  if (source.row_stride == source.cols && target.row_stride == source.cols) {
+    source.cols *= std::exchange(source.rows, 1);
+  }
+  if constexpr (kCompilesPairs<From> && std::is_same_v<To, BFloat16>) {
+    if (multiplies_pairs(target.dtype)) {
+      return round_rows(source, target.at<To>(0), target.row_stride);
+    }
+  }
   if (source.cols < kLanes<Acc<To>>) {
     for (int64_t row = 0; row < source.rows; ++row) {
       store(target.at<To>(row), load(source.at<From>(row), int(source.cols)), int(source.cols));

@@ -91,6 +91,16 @@ void pair_columns(const Matrix& source, Pair* target, int64_t stride) {
   (source.dtype == DType::kFloat32 ? pair_columns_of<float> : pair_columns_of<BFloat16>)(source, target, stride);
 }
 
+void round_rows(const Matrix& source, BFloat16* target, int64_t stride) {
+  const Matrix rows = source;
+  for (int64_t row = 0; row < rows.rows; ++row, target += stride) {
+    for_each_vector<BFloat16>(rows.cols, [&](int64_t col, auto count) {
+      const PairVec rounded = load_from_row<float>(rows, row, col, count);
+      _mm512_mask_storeu_epi16(target + col, (uint64_t(1) << count) - 1, bit_cast<__m512i>(rounded.bits));
+    });
+  }
+}
+
 void pair_rows(const Matrix& source, Pair* target, int64_t depth_stride, int64_t panel_stride) {
   const Panels panels = {target, depth_stride, panel_stride};
   if (source.col_stride == 1) {

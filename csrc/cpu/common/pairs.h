@@ -39,6 +39,9 @@ void pair_columns(const Matrix& source, Pair* target, int64_t stride);
 // Pairs the rows of a right operand, in RightOperand's layout with these strides. Whole vectors are written.
 void pair_rows(const Matrix& source, Pair* target, int64_t depth_stride, int64_t panel_stride);
 
+// Rounds the contiguous rows of a float32 matrix, with the conversion that comes with the instruction.
+void round_rows(const Matrix& source, BFloat16* target, int64_t stride);
+
 struct PairVec {
   Vec<uint32_t> bits;
 };

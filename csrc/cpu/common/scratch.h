@@ -20,10 +20,15 @@ void pop_scratch();
 template <typename T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : data_(static_cast<T*>(detail::push_scratch(count * sizeof(T)))) {}
+  explicit Scratch(int64_t count)
+      : data_(count > 0 ? static_cast<T*>(detail::push_scratch(count * sizeof(T))) : nullptr) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { detail::pop_scratch(); }
+  ~Scratch() {
+    if (data_) {
+      detail::pop_scratch();
+    }
+  }
 
   T* data() const { return data_; }
   T& operator[](int64_t index) const { return data_[index]; }

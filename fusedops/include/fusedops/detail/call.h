@@ -31,9 +31,13 @@ class Call {
       guard.emplace(first_->get_device_index());
     }
 
-    // The kernel gets its own copy of the handles: `arguments_` keeps the caller's tensors.
-    std::vector<Value> staged = arguments_;
-    stage_inputs(staged);
+    // A kernel that may not get the caller's own tensors gets a copy of the handles: `arguments_` keeps the caller's.
+    std::vector<Value> copies;
+    if (needs_staging()) {
+      copies = arguments_;
+      stage_inputs(copies);
+    }
+    std::vector<Value>& staged = copies.empty() ? arguments_ : copies;
     std::vector<Value> results(outputs_.size());
     invoke(staged.data(), staged[plan_.needs_at], results.data());
     collect_outputs(results);
@@ -123,6 +127,17 @@ class Call {
 
   static Tensor contiguous_copy(const Tensor& tensor) {
     return tensor.is_contiguous() ? torch::stable::clone(tensor) : torch::stable::contiguous(tensor);
+  }
+
+  bool needs_staging() const {
+    bool needed = false;
+    for (size_t index = 0; index < plan_.inputs.size(); ++index) {
+      needed |= plan_.inputs[index].in_place;
+      for (const Tensor& tensor : arguments_[index].tensors) {
+        needed |= !plan_.inputs[index].strided && !tensor.is_contiguous();
+      }
+    }
+    return needed;
   }
 
   // Makes inputs contiguous, and copies any input that a write to another one could change.
