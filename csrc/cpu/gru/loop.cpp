@@ -24,8 +24,7 @@ constexpr int64_t kMostGroupRows = 96;
 constexpr int64_t kComputeBoundRows = 2 * cpu::kTileRows;
 // Weights up to this size stay in any recent core's L2.
 constexpr int64_t kCachedWeightBytes = 512 << 10;
-// Past this much for each thread they come from L3 or memory at every step. A few rows then gain nothing from packing,
-// and the plain product, which fetches ahead, reads them faster.
+// Past this much for each thread, most come from L3 or memory at every step. A few rows then gain little from packing.
 constexpr int64_t kStreamedWeightBytes = 2 << 20;
 // Reading this much of the weights takes longer than a team needs to synchronise.
 constexpr int64_t kLeastSliceBytes = 96 << 10;
@@ -33,8 +32,9 @@ constexpr int64_t kLeastSliceBytes = 96 << 10;
 constexpr int64_t kWorkPerThread = 1 << 18;
 // Tiles of fewer rows fetch nothing.
 constexpr int64_t kLeastFetchedRows = 2;
-// Packing costs about as much as this many steps gain from it.
+// Packing costs about as much as this many steps gain from it, with cached weights and with streamed ones.
 constexpr int64_t kLeastSteps = 3;
+constexpr int64_t kLeastStreamedSteps = 12;
 
 struct Plan {
   int64_t groups;  // in each direction
@@ -204,11 +204,25 @@ class Group {
     }
   }
 
+  // Odd steps go through the weights from the end, and so begin with what the step before left in the cache.
+  static int64_t in_turn(int64_t step, int64_t index, int64_t count) { return step % 2 ? count - 1 - index : index; }
+
   template <typename Body>
-  static void for_each_strip(int64_t rows, Range units, Body body) {
+  static void for_each_strip(int64_t step, int64_t rows, Range units, Body body) {
     const int64_t cols = std::max<int64_t>(kStripElements / kPanelCols / std::max<int64_t>(rows, 1), 1) * kPanelCols;
-    for (int64_t unit = units.begin; unit < units.end; unit += cols) {
+    const int64_t strips = ceil_div(units.size(), cols);
+    for (int64_t index = 0; index < strips; ++index) {
+      const int64_t unit = units.begin + in_turn(step, index, strips) * cols;
       body(Range{unit, std::min(unit + cols, units.end)});
+    }
+  }
+
+  // Calls body(block, whether it is the first).
+  template <typename Body>
+  static void for_each_block(int64_t step, BlockRange blocks, Body body) {
+    const int count = blocks.end - blocks.begin;
+    for (int index = 0; index < count; ++index) {
+      body(blocks.begin + int(in_turn(step, index, count)), index == 0);
     }
   }
 
@@ -223,12 +237,13 @@ class Group {
       list_rows(position + 1, units);
     }
     const Workspace& workspace = workspaces_[(phase + 1) % 2];
-    for_each_strip(rows, units, [&](Range strip) {
-      for (int block = blocks.begin; block < blocks.end; ++block) {
+    const int64_t step = walk_.step(position, steps_);
+    for_each_strip(step, rows, units, [&](Range strip) {
+      for_each_block(step, blocks, [&](int block, bool) {
         weights_.multiply(direction_, block, operand, rows, strip, block_of(workspace.product, block), false,
                           lookahead_);
-      }
-      stage(next, walk_.step(position, steps_), workspace, {0, rows}, strip);
+      });
+      stage(next, step, workspace, {0, rows}, strip);
     });
   }
 
@@ -243,10 +258,13 @@ class Group {
     if (phase % stages_ == 0) {
       list_rows(position + 1, units);
     }
-    for_each_strip(rows, units, [&](Range strip) {
-      for (int block = blocks.begin; block < blocks.end && rows > 0; ++block) {
-        const Matrix operand = block_of(workspaces_[source % 2].operand, block);
-        weights_.multiply(direction_, block, operand, rows, strip, workspace.product, block > blocks.begin, lookahead_);
+    const int64_t source_step = walk_.step(source, steps_);
+    for_each_strip(source_step, rows, units, [&](Range strip) {
+      if (rows > 0) {
+        for_each_block(source_step, blocks, [&](int block, bool first) {
+          const Matrix operand = block_of(workspaces_[source % 2].operand, block);
+          weights_.multiply(direction_, block, operand, rows, strip, workspace.product, !first, lookahead_);
+        });
       }
       if (position < steps_) {
         stage(next, walk_.step(position, steps_), workspace, {0, rows_at(position)}, strip);
@@ -299,7 +317,7 @@ bool prefers_loop(const Recurrence& recurrence) {
   const int64_t weight_bytes = 3 * recurrence.width * recurrence.width * size_of(recurrence.dtype);
   const bool streams =
       weight_bytes > kStreamedWeightBytes * cpu::thread_count() && recurrence.schedule.sequences < cpu::kTileRows;
-  return !streams && recurrence.schedule.steps >= kLeastSteps;
+  return recurrence.schedule.steps >= (streams ? kLeastStreamedSteps : kLeastSteps);
 }
 
 int64_t loop_buffer_bytes(const Recurrence&) { return 0; }
