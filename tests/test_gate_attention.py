@@ -53,9 +53,9 @@ def random_bias(shape, device, dtype=torch.float64):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("head_width", [4, 8, 24, 64, 72])
-def test_several_blocks_each_way(head_width, dtype, device):
-    sizes = {"batch": 2, "length": 70, "keys": 200, "heads": 1, "head_width": head_width}
+@pytest.mark.parametrize(("head_width", "keys"), [(4, 200), (8, 200), (24, 200), (33, 301), (64, 200), (72, 200)])
+def test_several_blocks_each_way(head_width, keys, dtype, device):
+    sizes = {"batch": 2, "length": 70, "keys": keys, "heads": 1, "head_width": head_width}
     assert_as_accurate_as_torch(CASE, CASE.arguments(device, DTYPES[dtype], **sizes), ulps=8)
 
 

@@ -94,11 +94,15 @@ void add_norm_as(const AddNormArgs& args) {
     const Staged<T> sums(args.sum, blocks);
     const Staged<T> outs(args.out, blocks);
     const DropoutMask<T> mask(args.dropout, cols);
+    // Not in place: a row's first load would wait for the partial store that ends the row before it.
+    const int64_t spare_stride = round_up(cols, kLanes<T>);
+    const Scratch<T> memory(args.norm.enabled && !args.sum ? blocks.block_rows * spare_stride : 0);
     blocks.for_each(worker, [&](Range rows) {
       const Matrix input = inputs.read(rows);
       const Matrix residual = residuals.read(rows);
       const Matrix out = outs.open(rows);
-      const Matrix sum = args.sum ? sums.open(rows) : out;
+      const Matrix spare = Matrix::of(memory.data(), rows.size(), cols, spare_stride);
+      const Matrix sum = args.sum ? sums.open(rows) : args.norm.enabled ? spare : out;
       for (int64_t row = 0; row < rows.size(); ++row) {
         sum_row(input.at<T>(row), bias.data(), mask.draw(rows.begin + row, 0, cols), row_or_null<T>(residual, row),
                 sum.at<T>(row), cols);
