@@ -54,7 +54,10 @@ def test_masks_and_gradients_carry_across_chunks_of_rows(thread_count, device, m
 @pytest.mark.cpu_kernels
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("linear_layout", [False, True])
-@pytest.mark.parametrize(("rows", "width", "hidden"), [(45, 790, 1300), (2400, 20, 70), (17, 810, 203), (51, 33, 1601)])
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden"),
+    [(45, 790, 1300), (2400, 20, 70), (17, 810, 203), (51, 33, 1601), (3, 270, 333), (400, 150, 2)],
+)
 def test_products_of_several_blocks(rows, width, hidden, linear_layout, dtype, device):
     sizes = {"batch": 1, "length": rows, "width": width, "hidden": hidden, "linear_layout": linear_layout}
     assert_as_accurate_as_torch(CASE, CASE.arguments(device, dtype, **sizes), ulps=32 if dtype == torch.float32 else 4)

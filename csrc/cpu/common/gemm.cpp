@@ -87,6 +87,8 @@ void multiply(const Matrix& a, const Matrix& b, const Destination<T>& out) {
     const Matrix right = b.block(depth.begin, cols.begin, depth.size(), cols.size());
     if (detail::has_few_rows(left, right)) {
       detail::multiply_few_rows(left, right, mine);
+    } else if (detail::is_shallow(left)) {
+      detail::multiply_shallow(left, right, mine);
     } else {
       detail::multiply_packed(left, right, mine);
     }

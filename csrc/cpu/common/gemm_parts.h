@@ -69,6 +69,13 @@ inline bool multiplies_pairs(const Matrix& a, const Matrix& b) {
 template <typename T>
 void multiply_packed(const Matrix& a, const Matrix& b, const Destination<T>& out);
 
+// Whether the depth is so small that writing the result is most of the work.
+bool is_shallow(const Matrix& a);
+
+// is_shallow must hold.
+template <typename T>
+void multiply_shallow(const Matrix& a, const Matrix& b, const Destination<T>& out);
+
 // Whether a has so few rows that packing b would cost more than it saves.
 bool has_few_rows(const Matrix& a, const Matrix& b);
 
