@@ -1,31 +1,23 @@
 """The three things that `python -m benchmarks` does: race, sweep and check growth."""
 
 import fnmatch
-import importlib
-import importlib.util
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from types import ModuleType
 
 import torch
 
+from benchmarks import feedforward, gate_attention, gru
 from benchmarks.harness import chart, report, sweep
 from benchmarks.harness.floor import best_gemm_rate
 from benchmarks.harness.measure import DisagreementError, Result, measure
 from benchmarks.harness.peers import ONNX_RUNTIME
 from benchmarks.harness.workload import EAGER, Workload
 
-OPERATORS = ("feedforward", "gate_attention", "gru")
+OPERATORS = {"feedforward": feedforward, "gate_attention": gate_attention, "gru": gru}
 TARGET_THREADS = 2
 RACE_TURN = 0.05
 SWEEP_TURN = 0.01
-
-
-def _operators() -> Iterator[tuple[str, ModuleType]]:
-    for name in OPERATORS:
-        if importlib.util.find_spec(f"benchmarks.{name}"):
-            yield name, importlib.import_module(f"benchmarks.{name}")
 
 
 def _is_picked(workload: Workload, options: Namespace) -> bool:
@@ -47,7 +39,7 @@ def _variants(workload: Workload, options: Namespace) -> Iterator[tuple[Workload
 
 
 def _race(options: Namespace) -> Iterator[Result]:
-    workloads = [workload for _, module in _operators() for workload in module.WORKLOADS]
+    workloads = [workload for module in OPERATORS.values() for workload in module.WORKLOADS]
     workloads = [workload for workload in workloads if workload.device == options.device]
     picked = [workload for workload in workloads if _is_picked(workload, options)]
     if not picked:
@@ -62,7 +54,7 @@ def _race(options: Namespace) -> Iterator[Result]:
 
 
 def _sweep(options: Namespace) -> Iterator[Result]:
-    for name, module in _operators():
+    for name, module in OPERATORS.items():
         for workload in sweep.sweep_workloads(name, module.random_shape, options.shapes, options.seed):
             for variant, threads in _variants(workload, options) if _is_picked(workload, options) else ():
                 variant = replace(variant, peers=[EAGER])
@@ -72,7 +64,7 @@ def _sweep(options: Namespace) -> Iterator[Result]:
 
 
 def _growth(options: Namespace) -> Iterator[Result]:
-    for name, module in _operators():
+    for name, module in OPERATORS.items():
         for pair in sweep.growth_workloads(name, module.GROWTH):
             if not _is_picked(pair[0], options):
                 continue

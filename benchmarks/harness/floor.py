@@ -25,11 +25,12 @@ def best_gemm_rate(device: torch.device, dtype: torch.dtype, threads: int) -> Ge
     size = GEMM_SIZE[device.type]
     x, first, second = torch.randn(3, size, size).div(size**0.5).to(device, dtype)
     hidden, out = torch.empty_like(x), torch.empty_like(x)
-    functions = {"torch.mm": lambda: torch.mm(torch.mm(x, first, out=hidden), second, out=out)}
-    if hasattr(fusedops, "fused_feedforward"):
-        functions["fusedops' GEMM"] = lambda: fusedops.fused_feedforward(
+    functions = {
+        "torch.mm": lambda: torch.mm(torch.mm(x, first, out=hidden), second, out=out),
+        "fusedops' GEMM": lambda: fusedops.fused_feedforward(
             x, first, second, training=False, layer_norm=False, add_residual=False
-        )
+        ),
+    }
     for function in functions.values():
         function()
     seconds = race(functions, device=device, rounds=3, turn=0.1, label="floor")
