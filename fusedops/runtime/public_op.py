@@ -33,7 +33,7 @@ class PublicOp:
         # The dispatcher leaves out trailing defaults, and passes None for one that the schema cannot spell.
         values = [binder.defaults[index] if arg is None else arg for index, arg in enumerate(args[: len(binder.names)])]
         version = args[-1] if len(args) > len(binder.names) else ""
-        if version != operator.version and torch.compiler.is_compiling():
+        if version != operator.version and torch_private.is_tracing():
             torch_private.salt_compile_cache(self.op.name(), operator.version)
         outputs = operator.run([*values, *binder.defaults[len(values) :]], traced=bool(version))
         return as_result([outputs[index] for index in schema.public_outputs(meta)])

@@ -92,6 +92,11 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_tracing() -> bool:
+    """Whether a compiler is at work. torch 2.11's `is_compiling` is false in kernels that Dynamo runs on fakes."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def salt_compile_cache(qualified_name: str, version: str) -> None:
     """Put `version` into the key of torch.compile's disk cache, for graphs that do not spell it out."""
     config: Any = sys.modules.get("torch._inductor.config")
