@@ -58,7 +58,7 @@ FUSEDOPS_INLINE To bit_cast(From value) {
   return __builtin_bit_cast(To, value);
 }
 
-template <typename T>
+template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T>>>
 FUSEDOPS_INLINE Vec<T> broadcast(T value) {
   return value - Vec<T>{};  // x - 0 is x for every x, so this folds away; x + 0 is not, for x = -0
 }
