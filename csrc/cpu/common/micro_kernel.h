@@ -22,7 +22,7 @@ inline constexpr int kTileVectors = kVectorRegisters / 8;
 
 // The columns of the largest tile.
 template <typename T>
-inline constexpr int kPanelCols = kTileVectors * kLanes<T>;
+static constexpr int kPanelCols = kTileVectors * kLanes<T>;
 
 // Element (row, k) is data[row * row_stride + k * depth_stride].
 template <typename T>

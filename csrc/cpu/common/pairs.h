@@ -20,7 +20,7 @@ inline constexpr int kSteps = std::is_same_v<P, Pair> ? 2 : 1;
 
 // Whether this back end has the functions below for sums of T.
 template <typename T>
-inline constexpr bool kCompilesPairs = kVectorBytes == 64 && std::is_same_v<T, float>;
+static constexpr bool kCompilesPairs = kVectorBytes == 64 && std::is_same_v<T, float>;
 
 // AMD's cores run the instruction as often as a float32 FMA. Intel's get their bfloat16 speed from AMX.
 inline bool multiplies_pairs(DType dtype) {

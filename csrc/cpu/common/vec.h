@@ -43,8 +43,10 @@ struct VectorOf {
 template <typename T>
 using Vec = typename VectorOf<T, kVectorBytes>::type;
 
+// A variable template that differs between back ends must be static: gcc exports an inline one in spite of
+// -fvisibility=hidden, and every library in the process would then read the first one's value.
 template <typename T>
-inline constexpr int kLanes = kVectorBytes / sizeof(T);
+static constexpr int kLanes = kVectorBytes / sizeof(T);
 
 template <typename V>
 using Element = std::decay_t<decltype(std::declval<V>()[0])>;

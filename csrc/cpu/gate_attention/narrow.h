@@ -9,7 +9,7 @@
 namespace fusedops::gate_attention {
 
 template <typename T>
-inline constexpr int kNarrowWidth = kLanes<T> / 2;
+static constexpr int kNarrowWidth = kLanes<T> / 2;
 
 // Lines fetched ahead after each sweep: with two sweeps a query, enough for a line of each array.
 inline constexpr int kNarrowFetches = 5;
