@@ -131,6 +131,9 @@ template void pack_whole_panels(const Matrix&, float*);
 template void pack_whole_panels(const Matrix&, double*);
 
 void copy_matrix(const Matrix& source, const Matrix& target) {
+  if (source.rows == 0 || source.cols == 0) {
+    return;  // its data may be null
+  }
   if (target.col_stride != 1 && target.row_stride == 1) {
     return copy_matrix(source.transposed(), target.transposed());
   }
