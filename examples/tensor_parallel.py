@@ -7,6 +7,9 @@ import os
 
 import torch
 import torch.distributed as dist
+
+# The optimizer imports this. Imported after init_process_group it keeps the group alive, and gloo may abort at exit.
+import torch.distributed.nn
 import torch.nn.functional as F
 from torch import Tensor, nn
 
