@@ -111,6 +111,43 @@ def test_activations_over_their_whole_range(activation, dtype, device):
     torch.testing.assert_close(got, exact, atol=64 * eps, rtol=8 * eps, check_dtype=False)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_unit_that_its_bias_leaves_barely_on_has_a_gradient(rows, dtype, device):
+    """Rounded before its bias, the product 1 + tiny would be 1, and the unit would seem off."""
+    tiny = torch.finfo(dtype).eps / 4
+    arguments = {
+        "x": torch.tensor([1, tiny]).repeat(rows, 1),
+        "linear1_weight": torch.ones(2, 1),
+        "linear2_weight": torch.ones(1, 2),
+        "linear1_bias": -torch.ones(1),
+    }
+    arguments = convert(arguments, device, dtype)
+    out = fused_feedforward(**arguments, training=False, **BARE)
+    out.sum().backward()
+    assert out.tolist() == [[tiny, tiny]] * rows
+    assert {name: value.grad.tolist() for name, value in arguments.items()} == {
+        "x": [[2, 2]] * rows,
+        "linear1_weight": [[2 * rows], [2 * rows * tiny]],
+        "linear2_weight": [[rows * tiny] * 2],
+        "linear1_bias": [2 * rows],
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_backward_pass_rebuilds_the_very_activations(activation, dtype, device):
+    """Beside identities, the output is the forward pass's hidden layer and the second weight's gradient the other's."""
+    arguments = CASE.arguments(device, dtype, batch=1, length=40, width=40, hidden=40, activation=activation, **BARE)
+    identity = torch.eye(40, dtype=dtype, device=device)
+    arguments |= {"linear2_weight": identity.clone().requires_grad_(), "linear2_bias": None}
+    out = fused_feedforward(**arguments)
+    out.backward(identity[None])
+    assert_identical(arguments["linear2_weight"].grad.T, out[0])
+    with torch.no_grad():
+        assert_identical(fused_feedforward(**arguments), out)
+
+
 @pytest.mark.parametrize("shape", [(8,), (5, 8), (2, 1, 3, 2, 8)])
 def test_any_rank(shape):
     arguments = CASE.arguments() | {"x": torch.randn(shape, dtype=torch.float64, requires_grad=True)}

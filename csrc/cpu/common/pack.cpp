@@ -105,6 +105,16 @@ void copy_as(const Matrix& source, const Matrix& target) {
   }
 }
 
+template <typename S>
+void round_rows_in_place(const Matrix sums) {
+  for (int64_t row = 0; row < sums.rows; ++row) {
+    float* const values = sums.at<float>(row);
+    for_each_vector<float>(sums.cols, [&](int64_t col, auto count) {
+      store(values + col, rounded_to<S>(load(values + col, count)), count);
+    });
+  }
+}
+
 }  // namespace
 
 template <typename T>
@@ -147,6 +157,12 @@ void copy_matrix(const Matrix& source, const Matrix& target) {
       copy_as<From, Acc<From>>(source, target);
     }
   });
+}
+
+void round_in_place(const Matrix& sums, DType dtype) {
+  if (dtype != sums.dtype) {
+    dtype == DType::kBFloat16 ? round_rows_in_place<BFloat16>(sums) : round_rows_in_place<Float16>(sums);
+  }
 }
 
 }  // namespace fusedops::cpu

@@ -11,6 +11,9 @@ namespace fusedops::cpu {
 // dtypes are equal.
 void copy_matrix(const Matrix& source, const Matrix& target);
 
+// Leaves in `sums`, which has contiguous rows, what a matrix of `dtype` would hold of them.
+void round_in_place(const Matrix& sums, DType dtype);
+
 // An optional row, such as a bias, as a contiguous array of T: in place if it is one already. Null if it is absent.
 template <typename T>
 class WideRow {

@@ -172,6 +172,12 @@ FUSEDOPS_INLINE void store(S* target, Vec<Acc<S>> v, int count) {
   detail::write_first(target, detail::to_stored<S>(v), count);
 }
 
+// What a load would return after a store as S.
+template <typename S>
+FUSEDOPS_INLINE Vec<Acc<S>> rounded_to(Vec<Acc<S>> v) {
+  return detail::from_stored<S>(detail::to_stored<S>(v));
+}
+
 // One element, for the rare strided access.
 template <typename S>
 FUSEDOPS_INLINE Acc<S> load_scalar(const S* source) {

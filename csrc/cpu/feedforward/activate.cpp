@@ -1,4 +1,4 @@
-// hidden = dropout(activation(product + bias)), and its derivative, each in one pass.
+// hidden = dropout(activation(product)), and its derivative, each in one pass.
 #include "cpu/feedforward/activate.h"
 
 #include "cpu/common/vec_math.h"
@@ -41,9 +41,8 @@ FUSEDOPS_INLINE ValueAndSlope<V> evaluate(V v) {
 }
 
 template <Activation Kind, bool Backward, typename T>
-__attribute__((flatten)) void activate_rows(const ActivateBlock<T>& block) {
+__attribute__((flatten)) void activate_rows(const ActivateBlock& block) {
   const int64_t cols = block.product.cols;
-  const T* bias = block.bias ? block.bias + block.col : nullptr;
   const DropoutMask<T> mask(block.dropout, cols);
   for (int64_t row = 0; row < block.product.rows; ++row) {
     const T* product = block.product.template at<T>(row);
@@ -51,11 +50,7 @@ __attribute__((flatten)) void activate_rows(const ActivateBlock<T>& block) {
     T* grad = row_or_null<T>(block.grad, row);
     const auto factors = mask.draw(block.row + row, block.col, cols);
     for_each_bundle<T>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
-      auto biased = load(product + col, count);
-      if (bias) {
-        biased = biased + load(bias + col, count);
-      }
-      const auto [value, slope] = evaluate<Kind>(biased);
+      const auto [value, slope] = evaluate<Kind>(load(product + col, count));
       const auto factor = generate<T>(count, [&](int offset) { return factors[col + offset]; });
       if (!Backward || hidden) {
         store(hidden + col, value * factor, count);
@@ -72,23 +67,22 @@ __attribute__((flatten)) void activate_rows(const ActivateBlock<T>& block) {
 }
 
 template <Activation Kind, typename T>
-void activate_as(const ActivateBlock<T>& block) {
-  block.grad ? activate_rows<Kind, true>(block) : activate_rows<Kind, false>(block);
+void activate_as(const ActivateBlock& block) {
+  block.grad ? activate_rows<Kind, true, T>(block) : activate_rows<Kind, false, T>(block);
 }
 
 template <typename T>
 void activate_matrix(const ActivateGradArgs& args) {
   const ActivateArgs& forward = args.forward;
   const RowBlocks blocks(forward.product);
-  const WideRow<T> bias(forward.bias);
   const ColumnSums<T> grad_bias(args.grad_bias, blocks.workers);
   parallel_workers(blocks.workers, [&](int worker) {
     const Staged<T> product(forward.product, blocks);
     const Staged<T> hidden(forward.hidden, blocks);
     const Staged<T> grad(args.grad, blocks);
     blocks.for_each(worker, [&](Range rows) {
-      activate_block<T>({forward.activation, forward.dropout, bias.data(), rows.begin, 0, product.read(rows),
-                         hidden.open(rows), grad.read(rows)});
+      activate_block<T>(
+          {forward.activation, forward.dropout, rows.begin, 0, product.read(rows), hidden.open(rows), grad.read(rows)});
       grad_bias.add(worker, grad.open(rows));
       hidden.write(rows);
       grad.write(rows);
@@ -100,21 +94,21 @@ void activate_matrix(const ActivateGradArgs& args) {
 }  // namespace
 
 template <typename T>
-void activate_block(const ActivateBlock<T>& block) {
+void activate_block(const ActivateBlock& block) {
   switch (block.activation) {
     case Activation::kGelu:
-      return activate_as<Activation::kGelu>(block);
+      return activate_as<Activation::kGelu, T>(block);
     case Activation::kGeluTanh:
-      return activate_as<Activation::kGeluTanh>(block);
+      return activate_as<Activation::kGeluTanh, T>(block);
     case Activation::kSilu:
-      return activate_as<Activation::kSilu>(block);
+      return activate_as<Activation::kSilu, T>(block);
     default:
-      return activate_as<Activation::kRelu>(block);
+      return activate_as<Activation::kRelu, T>(block);
   }
 }
 
-template void activate_block(const ActivateBlock<float>&);
-template void activate_block(const ActivateBlock<double>&);
+template void activate_block<float>(const ActivateBlock&);
+template void activate_block<double>(const ActivateBlock&);
 
 size_t workspace_bytes(const ActivateGradArgs&) { return 0; }
 

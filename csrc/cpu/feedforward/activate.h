@@ -1,17 +1,15 @@
-// Bias, activation and dropout on a block that is in cache: the body of the row kernels and of the products' epilogues.
+// Activation and dropout on a block that is in cache: the body of the row kernels and of the products' epilogues.
 #pragma once
 
 #include "ops/feedforward/kernels.h"
 
 namespace fusedops::feedforward {
 
-// Every matrix holds T and has contiguous rows.
-template <typename T>
+// Every matrix holds the type T of the arithmetic, and has contiguous rows.
 struct ActivateBlock {
   Activation activation;
   Dropout dropout;
-  const T* bias;  // optional, for all columns
-  int64_t row;    // the block's place in the whole
+  int64_t row;  // the block's place in the whole
   int64_t col;
   Matrix product;
   Matrix hidden;     // out; may be `product` itself; optional beside `grad`
@@ -19,6 +17,6 @@ struct ActivateBlock {
 };
 
 template <typename T>
-void activate_block(const ActivateBlock<T>& block);
+void activate_block(const ActivateBlock& block);
 
 }  // namespace fusedops::feedforward

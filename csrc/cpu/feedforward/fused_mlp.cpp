@@ -46,42 +46,37 @@ Matrix block_under(const Strip& strip, const Matrix& matrix) {
 template <typename T>
 void forward(const Mlp& whole, const Matrix& y) {
   const int64_t step = chunk_rows(whole, 1);
-  const WideRow<T> bias(whole.bias);
   const Temporary hiddens(step, whole.w1.cols, whole.w1.dtype);
   for (int64_t first = 0; first < y.rows; first += step) {
     const int64_t rows = std::min(step, y.rows - first);
     const Mlp mlp = whole.row_range(first, rows);
     const Matrix hidden = hiddens.first_rows(rows);
     const auto epilogue = [&](const Strip& strip) {
+      round_in_place(strip.sums, hidden.dtype);
       if (mlp.product) {
         copy_matrix(strip.sums, block_under(strip, mlp.product));
       }
-      activate_block<T>({mlp.activation, mlp.dropout, bias.data(), strip.row, strip.col, strip.sums, strip.sums});
+      activate_block<T>({mlp.activation, mlp.dropout, strip.row, strip.col, strip.sums, strip.sums});
     };
-    gemm(mlp.a, mlp.w1, hidden, {false, {}, epilogue, {mlp.product}});
+    gemm(mlp.a, mlp.w1, hidden, {false, mlp.bias, epilogue, {mlp.product}});
     gemm(hidden, mlp.w2, y.row_range(first, rows));
   }
 }
 
 // Turns a strip of the hidden activations' gradient into the product's, and recomputes `hidden` (optional) beside it.
 template <typename T>
-void activate_strip_grad(const Mlp& mlp, const T* bias, const Strip& strip, const Matrix& hidden) {
-  ActivateBlock<T> block = {mlp.activation,
-                            mlp.dropout,
-                            bias,
-                            strip.row,
-                            strip.col,
-                            block_under(strip, mlp.product),
-                            block_under(strip, hidden),
-                            strip.sums};
+void activate_strip_grad(const Mlp& mlp, const Strip& strip, const Matrix& hidden) {
+  ActivateBlock block = {
+      mlp.activation, mlp.dropout, strip.row, strip.col, block_under(strip, mlp.product), block_under(strip, hidden),
+      strip.sums};
   if (mlp.product.dtype == kDTypeOf<T>) {
-    return activate_block(block);
+    return activate_block<T>(block);
   }
   const Scratch<T> memory(strip.sums.rows * strip.sums.cols);
   const Matrix wide = Matrix::of(memory.data(), strip.sums.rows, strip.sums.cols, strip.sums.cols);
   copy_matrix(block.product, wide);
   block.product = block.hidden = wide;
-  activate_block(block);
+  activate_block<T>(block);
   if (hidden) {
     copy_matrix(wide, block_under(strip, hidden));
   }
@@ -92,7 +87,6 @@ void backward(const Mlp& whole, const MlpGrads& grads) {
   // A weight's gradient in a half type would be rounded once for each chunk.
   const bool summable = whole.w1.dtype == kDTypeOf<T> || !(grads.grad_w1 || grads.grad_w2);
   const int64_t step = summable ? chunk_rows(whole, 2) : whole.a.rows;
-  const WideRow<T> bias(whole.bias);
   const ColumnSums<T> grad_bias(grads.grad_bias, thread_count());
   const Temporary hiddens(grads.grad_w2 ? step : 0, whole.w1.cols, whole.w1.dtype);
   const Temporary grad_products(step, whole.w1.cols, whole.w1.dtype);
@@ -103,7 +97,7 @@ void backward(const Mlp& whole, const MlpGrads& grads) {
     const Matrix hidden = hiddens.first_rows(rows);
     const Matrix grad_product = grad_products.first_rows(rows);
     const auto epilogue = [&](const Strip& strip) {
-      activate_strip_grad(mlp, bias.data(), strip, hidden);
+      activate_strip_grad<T>(mlp, strip, hidden);
       grad_bias.add(strip.worker, strip.sums, strip.col);
     };
     gemm(grad_y, mlp.w2.transposed(), grad_product, {false, {}, epilogue, {mlp.product, hidden}});

@@ -1,7 +1,7 @@
-// hidden = dropout(activation(product + bias)), and its gradient, in one pass over [rows, F] each.
+// hidden = dropout(activation(product)), and its gradient, in one pass over [rows, F] each.
 //
-// A block owns 256 columns, a group to a lane, and its warps stride over the rows. A thread keeps its biases in
-// registers, and in the gradient also its columns' sums, which meet first in shared memory and then in a second launch.
+// A block owns 256 columns, a group to a lane, and its warps stride over the rows. In the gradient a thread
+// keeps its columns' sums in registers, which meet first in shared memory and then in a second launch.
 #include <algorithm>
 
 #include "cuda/common/launch.cuh"
@@ -98,9 +98,7 @@ __global__ void __launch_bounds__(kThreads, (kResidentBlocks<T, Gradient>))
   const T* product = static_cast<const T*>(args.product.data);
   T* hidden = static_cast<T*>(args.hidden.data);
   const Dropper<A> dropper(args.dropout);
-  A bias[kGroup];
   A sums[kGroup] = {};
-  Fetch<A, kGroup>(args.bias, 0, col).widen_to(bias);
 
   for (int64_t row = blockIdx.y * kWarps + warp_index(); row < rows && count > 0; row += gridDim.y * kWarps) {
     const int64_t offset = row * cols + col;
@@ -112,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, (kResidentBlocks<T, Gradient>))
     dropper.factors(factors, row, col);  // The generator runs while the loads are in flight.
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
-      values[i] = products[i] + bias[i];
+      values[i] = products[i];
       grads[i] = upstream[i] * factors[i];
     }
     apply<T>(args.activation, values, grads);

@@ -21,6 +21,11 @@ Tensor tensor_of(const Tensor& like, const Matrix& matrix) {
                                   like.device(), scalar_type_of(matrix.dtype));
 }
 
+// One-dimensional, since only then does addmm hand a bias to cuBLASLt's epilogue, and not copy it into every row.
+Tensor vector_of(const Tensor& like, const Matrix& row) {
+  return torch::stable::from_blob(row.data, {row.cols}, {row.col_stride}, like.device(), scalar_type_of(row.dtype));
+}
+
 // out = beta * addend + a @ b, all of one dtype. The dispatcher's stable interface cannot pass addmm's scalars.
 void addmm(const Tensor& out, const Tensor& addend, double beta, const Tensor& a, const Tensor& b) {
 #ifdef USE_CUDA
@@ -58,7 +63,7 @@ void torch_matmul(const Tensor& like, const Matrix& a, const Matrix& b, const Ma
   Tensor out = tensor_of(like, c);
   std::optional<Tensor> addend;
   if (options.bias) {
-    const Tensor bias = tensor_of(like, options.bias);
+    const Tensor bias = vector_of(like, options.bias);
     addend = options.accumulate ? add(out, bias) : bias;
   } else if (options.accumulate) {
     addend = out;

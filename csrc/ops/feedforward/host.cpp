@@ -89,9 +89,9 @@ void run(const Tensor& like, const Mlp& mlp, const Matrix& y) {
   const Tensor memory = allocate(like, {mlp.a.rows, mlp.w1.cols}, mlp.w1.dtype);
   const Matrix hidden = matrix_of(memory);
   const Matrix product = mlp.product ? mlp.product : hidden;
-  matmul(like, mlp.a, mlp.w1, product);
+  matmul(like, mlp.a, mlp.w1, product, {false, mlp.bias});
   if (!is_empty(hidden)) {
-    activate({product, mlp.bias, mlp.activation, mlp.dropout, hidden}, current_stream());
+    activate({product, mlp.activation, mlp.dropout, hidden}, current_stream());
   }
   matmul(like, hidden, mlp.w2, y);
 }
@@ -107,7 +107,7 @@ void run(const Tensor& like, const Mlp& mlp, const MlpGrads& grads) {
   };
   const OptionalTensor hidden = temporary(bool(grads.grad_w2));
   const OptionalTensor grad_product = temporary(grads.need_grad_product());
-  const ActivateArgs forward = {mlp.product, mlp.bias, mlp.activation, mlp.dropout, matrix_of(hidden)};
+  const ActivateArgs forward = {mlp.product, mlp.activation, mlp.dropout, matrix_of(hidden)};
   const Matrix grad = matrix_of(grad_product);
   if (grad) {
     matmul(like, grads.grad_y, mlp.w2.transposed(), grad);

@@ -1,7 +1,7 @@
 // The feed-forward's row kernels: everything but its matrix products. csrc/cpu and csrc/cuda each implement them.
 //
-//   forward    a = add_norm(x)          product = a @ w1     hidden = activate(product)     y = hidden @ w2
-//              out = add_norm(y, residual = x)
+//   forward    a = add_norm(x)          product = a @ w1 + bias1     hidden = activate(product)
+//              y = hidden @ w2          out = add_norm(y, residual = x)
 //   backward   the same in reverse. Only `product` and the layer norm's input are kept; the rest is recomputed.
 //
 // Every matrix has at least one row and one column, and contiguous rows that follow each other with no gap, at any
@@ -17,10 +17,9 @@
 
 namespace fusedops::feedforward {
 
-// hidden = dropout(activation(product + bias)), all in T.
+// hidden = dropout(activation(product)), all in T.
 struct ActivateArgs {
   Matrix product;
-  Matrix bias;            // optional
   Activation activation;  // kRelu, kGelu, kGeluTanh or kSilu
   Dropout dropout;
   Matrix hidden;  // out; may be `product` itself

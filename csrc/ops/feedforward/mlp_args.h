@@ -13,7 +13,9 @@ struct Mlp {
   Matrix bias;  // [1, F], optional
   Activation activation;
   Dropout dropout;
-  Matrix product;  // [R, F]: a @ w1, kept for the backward pass. Optional in the forward pass.
+  // [R, F]: a @ w1 + bias, kept for the backward pass and optional in the forward pass. It is rounded once, after the
+  // bias, and both passes activate the rounded value: they must agree on which side of a kink it lies.
+  Matrix product;
 
   // The same for `count` rows from `first` on.
   Mlp row_range(int64_t first, int64_t count) const {
