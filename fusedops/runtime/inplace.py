@@ -1,27 +1,52 @@
 """Calls an in-place operator as torch's own in-place ops behave."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fusedops.runtime import torch_private
 from fusedops.runtime.kernel_op import KernelOp, contiguous_copy
-from fusedops.runtime.values import Value, flatten, map_tensors, tensors_of
+from fusedops.runtime.values import Value, as_result, flatten, map_tensors, tensors_of
 
 
 def call_in_place(kernel: KernelOp, args: list[Any]) -> list[Value]:
     """One value for each output; the in-place ones are left for the caller to fill in."""
     assert kernel.mutating
     meta = kernel.meta
-    written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
-    tensors = flatten(args[: kernel.input_count])[0]
-    recording = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-    transformed = torch_private.transforms_active() or torch_private.forward_mode_active()
     # torch.compile cannot functionalize an op that both mutates and returns a list.
-    if not (recording or transformed or any(slot.is_list for slot in meta.returned_outputs)):
-        returned = kernel.returned_by_name(kernel.mutating(*args))
-        return [returned.get(slot.name) for slot in meta.outputs]
+    if _is_differentiated(args) or any(slot.is_list for slot in meta.returned_outputs):
+        return _through_copies(kernel, args)
+    returned = kernel.returned_by_name(kernel.mutating(*args))
+    return [returned.get(slot.name) for slot in meta.outputs]
 
+
+def autograd_kernel(kernel: KernelOp) -> Any:
+    """The mutating op's. A program that was traced without gradients names that op, and may be trained later."""
+    meta, op = kernel.meta, kernel.mutating
+    assert op
+
+    def run(keys: Any, *args: Any) -> Any:
+        if not _is_recording(args):
+            with torch_private.skipping_autograd():
+                return op.redispatch(keys & torch_private.FROM_VERSION_BUMP, *args)
+        pairs = zip(meta.outputs, _through_copies(kernel, args), strict=True)
+        return as_result([value for slot, value in pairs if slot in meta.returned_outputs])
+
+    return run
+
+
+def _is_recording(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in flatten(args)[0])
+
+
+def _is_differentiated(args: Sequence[Any]) -> bool:
+    return _is_recording(args) or torch_private.transforms_active() or torch_private.forward_mode_active()
+
+
+def _through_copies(kernel: KernelOp, args: Sequence[Any]) -> list[Value]:
+    meta, recording = kernel.meta, _is_recording(args)
+    written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
     # ctx.mark_dirty gives a wrong gradient for a compiled function's mutated input: work on copies, then copy_.
     read_later = {slot.name for slot in meta.grad.inputs} if meta.grad else set()
     read_later |= set(kernel.rule.tensors) if kernel.rule else set()

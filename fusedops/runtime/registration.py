@@ -9,7 +9,7 @@ from fusedops.meta import OpMeta
 from fusedops.runtime.autocast import AUTOCAST_KEYS, autocast_kernel
 from fusedops.runtime.autograd import AutogradKernel
 from fusedops.runtime.binary import Binary
-from fusedops.runtime.inplace import version_bumping_kernel
+from fusedops.runtime.inplace import autograd_kernel, version_bumping_kernel
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.plan import encode_plan
 from fusedops.runtime.values import tensors_of
@@ -40,7 +40,7 @@ def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider |
                 library.impl(op, autocast_kernel(kernel.meta, op, device_type), key)
         if kernel.mutating:
             library.impl(kernel.op, kernel.run_on_copies, "CompositeExplicitAutograd")
-            library.impl(kernel.mutating, torch.library.fallthrough_kernel, "Autograd")
+            library.impl(kernel.mutating, autograd_kernel(kernel), "Autograd", with_keyset=True)
             library.impl(kernel.mutating, version_bumping_kernel(kernel), "ADInplaceOrView", with_keyset=True)
             torch.library.register_fake(kernel.mutating, kernel.fake_mutating, lib=library)
     return forward

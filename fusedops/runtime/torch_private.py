@@ -26,6 +26,9 @@ check: Callable[[Any, Callable[[], str]], None] = torch._check
 # Inside a kernel, a view must not be tracked as one: autograd would then forbid in-place use of the op's result.
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 AFTER_AUTOGRAD = _C._after_ADInplaceOrView_keyset
+# These two stop short of the key at which an in-place op bumps version counters.
+skipping_autograd = _C._AutoDispatchBelowAutograd
+FROM_VERSION_BUMP = _C._after_autograd_keyset
 
 _ORDINARY_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView).raw_repr()
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
