@@ -7,6 +7,8 @@ Each recipe has a folder, <name>-<hash of sources, flags and tools>, holding:
 and a lock file beside it, which the kernel releases when its holder dies.
 """
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -16,14 +18,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
+from fusedops._forking import close_in_children, no_fork
 from fusedops.build import cuda, toolchain
 from fusedops.build.compile import compile_library
-from fusedops.build.errors import BuildError
+from fusedops.build.errors import MOVE_THE_CACHE, BuildError
 from fusedops.build.recipe import Recipe
 
 _ENTRY_PATTERN = "*-" + "[0-9a-f]" * 20
@@ -32,33 +35,47 @@ _ENTRY_PATTERN = "*-" + "[0-9a-f]" * 20
 def cache_dir() -> Path:
     if chosen := os.environ.get("FUSEDOPS_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    default = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or default) / "fusedops"
+    default = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    if not (parent := os.environ.get("XDG_CACHE_HOME") or default).startswith("~"):
+        return Path(parent).absolute() / "fusedops"
+    raise BuildError(f"there is no folder {parent} to keep the cache in. {MOVE_THE_CACHE}")
 
 
 def private_cache_dir() -> Path:
-    """Whoever can write to the cache can run code as its user."""
+    """Whoever can write to the cache can run code as its user. root can anyway, and fills the caches of images."""
     root = cache_dir()
-    try:
+    with _blaming_the_cache():
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = root.stat()
-        if status.st_uid != os.geteuid() or status.st_mode & 0o002:
+        if status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o002:
             raise PermissionError("it belongs to another user, or anyone may write to it")
-        if status.st_mode & 0o077:
-            root.chmod(0o700)
-    except OSError as error:
-        raise BuildError(
-            f"the cache folder {root} cannot be used: {error}. Set FUSEDOPS_CACHE_DIR to a folder of your own."
-        ) from error
+        if status.st_mode & 0o077 and status.st_uid == os.geteuid():
+            try:
+                root.chmod(status.st_mode & 0o700)
+            except OSError as error:
+                if status.st_mode & 0o020 and error.errno != errno.EROFS:
+                    raise
+        elif status.st_mode & 0o020 and not os.statvfs(root).f_flag & os.ST_RDONLY:
+            raise PermissionError("it belongs to root, and its group may write to it")
     return root
 
 
 def entry_dir(name: str, *key: object) -> Path:
-    return private_cache_dir() / f"{name}-{_digest(json.dumps(key, default=str).encode())}"
+    # The same bytes for a path, whether the locale is ASCII or UTF-8.
+    content = json.dumps(key, default=str, ensure_ascii=False).encode(errors="surrogateescape")
+    return private_cache_dir() / f"{name}-{_digest(content)}"
 
 
-def entry_lock(entry: Path) -> FileLock:
-    return FileLock(entry.with_suffix(".lock"))
+@contextmanager
+def entry_lock(entry: Path) -> Iterator[None]:
+    """Needed for any write. It keeps out other threads as well as other processes."""
+    with _blaming_the_cache():
+        with no_fork:
+            file = entry.with_suffix(".lock").open("ab", buffering=0)
+            close_in_children(file)
+        with file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
 
 def entries() -> Iterator[Path]:
@@ -76,15 +93,16 @@ def store_source(name: str, suffix: str, text: str) -> Path:
     content = text.encode()
     entry = entry_dir(f"{name}_source", _digest(content), suffix)
     path = entry / (name + suffix)
-    with entry_lock(entry):
-        if not path.exists():
-            entry.mkdir(exist_ok=True)
-            _write_whole(path, content)
+    if not _holds(path, _digest(content)):
+        with entry_lock(entry):
+            if not _holds(path, _digest(content)):
+                entry.mkdir(exist_ok=True)
+                _write_whole(path, content)
     return path
 
 
 def build(recipe: Recipe, *, verbose: bool = False, on_compile: Callable[[], None] | None = None) -> Path:
-    """The library for `recipe`, compiled only if the cache has no current one."""
+    """The library for `recipe`, compiled only if the cache has no current one. A warm call writes nothing."""
     started = time.time_ns()
     entry = entry_dir(recipe.name, *_key(recipe))
     if library := _current(entry):
@@ -97,14 +115,34 @@ def build(recipe: Recipe, *, verbose: bool = False, on_compile: Callable[[], Non
         entry.mkdir(exist_ok=True)
         for abandoned in entry.glob("build-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix="build-", dir=entry, ignore_cleanup_errors=True) as work:
-            built, inputs = compile_library(recipe, Path(work), verbose)
+        # Not a TemporaryDirectory, which a forked child would remove as it exits.
+        work = Path(tempfile.mkdtemp(prefix="build-", dir=entry))
+        try:
+            built, inputs = compile_library(recipe, work, verbose)
             library = built.replace(entry / f"{_digest(built.read_bytes())}.so")
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
         hashes = {str(path): _digest(path.read_bytes()) for path in inputs}
         # A file saved while the compiler ran may not be what it read.
         if not any(started <= path.stat().st_mtime_ns <= time.time_ns() for path in inputs):
-            _write_whole(entry / "current.json", json.dumps({"library": library.name, "inputs": hashes}).encode())
+            record = json.dumps({"library": library.name, "inputs": hashes}, ensure_ascii=False)
+            _write_whole(entry / "current.json", os.fsencode(record))
         return library
+
+
+def earlier_builds(recipe: Recipe) -> list[Path]:
+    """Libraries in the cache that any release made from the sources of `recipe`, as those are now."""
+    sources = {str(source): _digest(source.read_bytes()) for source in recipe.sources}
+    records = filter(None, map(_read_record, cache_dir().glob(recipe.name + _ENTRY_PATTERN[1:])))
+    return [library for library, inputs in records if sources.items() <= inputs.items()]
+
+
+@contextmanager
+def _blaming_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BuildError(f"the cache folder {cache_dir()} cannot be used: {error}. {MOVE_THE_CACHE}") from error
 
 
 def _key(recipe: Recipe) -> list[object]:
@@ -125,13 +163,26 @@ def _key(recipe: Recipe) -> list[object]:
 
 
 def _current(entry: Path) -> Path | None:
-    try:
-        record = json.loads((entry / "current.json").read_bytes())
-        library: Path = entry / record["library"]
-        files = {**record["inputs"], library: library.stem}
-        return library if all(_digest(Path(path).read_bytes()) == digest for path, digest in files.items()) else None
-    except (OSError, ValueError):
+    if not (record := _read_record(entry)):
         return None
+    library, inputs = record
+    intact = _holds(library, library.stem) and all(_holds(Path(path), digest) for path, digest in inputs.items())
+    return library if intact else None
+
+
+def _read_record(entry: Path) -> tuple[Path, dict[str, str]] | None:
+    """The library, and the hashes of its inputs. None if the record is absent or damaged."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        record = json.loads(os.fsdecode((entry / "current.json").read_bytes()))
+        return entry / record["library"], dict(record["inputs"])
+    return None
+
+
+def _holds(path: Path, digest: str) -> bool:
+    try:
+        return _digest(path.read_bytes()) == digest
+    except (OSError, ValueError):
+        return False
 
 
 def _digest(content: bytes) -> str:

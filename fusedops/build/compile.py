@@ -1,81 +1,44 @@
-"""One run of torch.utils.cpp_extension, in an empty folder."""
+"""One build, in an empty folder: torch.utils.cpp_extension writes its commands, and ninja runs them."""
 
 import os
 import re
-import shlex
 import subprocess
-import threading
 from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 
-from fusedops.build import cuda, toolchain
-from fusedops.build.errors import BuildError
+from fusedops._forking import no_fork
+from fusedops._linking import link
+from fusedops.build import cuda, missing_return, ninja, toolchain
+from fusedops.build.errors import MOVE_THE_CACHE, BuildError
 from fusedops.build.recipe import Recipe
 
-# cpp_extension is configured through globals and the environment.
-_configuration_lock = threading.Lock()
+# By what the compiler or the dynamic linker says when the fault is the file system's.
+_ADVICE = {
+    "No space left|Disk quota exceeded": "A disk is full. Free some space, or set FUSEDOPS_CACHE_DIR and TMPDIR.",
+    "failed to map segment": f"The cache may be on a file system mounted noexec. {MOVE_THE_CACHE}",
+}
 
 
 def compile_library(recipe: Recipe, folder: Path, verbose: bool) -> tuple[Path, list[Path]]:
     """Returns the library, and the sources and headers that it was made from, apart from torch's and the system's."""
-    from torch.utils import cpp_extension  # slow to import, and a warm load has no use for it
-
     if forbidden := re.search(r"[$:|\n]", str(folder)):
         raise BuildError(f"ninja cannot build in {folder}, which contains {forbidden[0]!r}: set FUSEDOPS_CACHE_DIR")
-    units = write_units(recipe, folder)
-    try:
-        with configured(recipe):
-            cpp_extension.load(
-                "plugin",
-                [str(unit) for unit in units],
-                extra_cflags=ninja_quoted(recipe.compiler_flags()),
-                extra_cuda_cflags=ninja_quoted(recipe.nvcc_flags()),
-                extra_ldflags=ninja_quoted(recipe.linker_flags()),
-                build_directory=str(folder),
-                verbose=verbose,
-                is_python_module=False,
-            )
-    except (RuntimeError, OSError, UnicodeDecodeError, subprocess.CalledProcessError) as error:
-        raise BuildError(f"{recipe.name} failed to build:\n{_diagnostics(_log_of(error, recipe, folder))}") from None
+    succeeded, log = ninja.run(folder, _write_commands(recipe, folder, verbose), verbose)
+    if not succeeded:
+        _fail(recipe, log)
+    missing_return.check_log(recipe.name, log)
     (library,) = folder.glob("plugin*.so")
-    return library, _inputs(folder)
-
-
-@contextmanager
-def configured(recipe: Recipe) -> Iterator[None]:
-    from torch.utils import cpp_extension
-
-    environment = {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(toolchain.find_ninja().parent)])}
-    # cpp_extension writes this path into a command without quoting it.
-    overrides = {"TORCH_LIB_PATH": ninja_quoted([cpp_extension.TORCH_LIB_PATH])[0]}
-    if recipe.uses_nvcc:
-        environment |= cuda.link_environment()
-        overrides["CUDA_HOME"] = str(cuda.find_home())
-    with _configuration_lock, _overridden(os.environ, environment), _overridden(vars(cpp_extension), overrides):
-        yield
-
-
-@contextmanager
-def _overridden(settings: MutableMapping[str, str], overrides: dict[str, str]) -> Iterator[None]:
-    previous = {name: settings[name] for name in overrides if name in settings}
-    settings.update(overrides)
     try:
-        yield
-    finally:
-        settings.update(previous)
-        for name in overrides.keys() - previous.keys():
-            del settings[name]
-
-
-def ninja_quoted(flags: list[str]) -> list[str]:
-    """cpp_extension pastes flags into a ninja file, whose commands go through a shell."""
-    for flag in flags:
-        if "\n" in flag:
-            raise BuildError(f"the compiler flag {flag!r} contains a line break")
-    return [shlex.quote(flag).replace("$", "$$") for flag in flags]
+        link(library)  # only this finds an undefined symbol
+    except OSError as error:
+        _fail(recipe, str(error).removeprefix(f"{library}: "))
+    # nvcc lists system headers too.
+    ignored = (folder.resolve(), Path(torch.__file__).resolve().parent, Path("/usr/include"), Path("/usr/lib"))
+    return library, sorted(path for path in ninja.included_files(folder) if not any(map(path.is_relative_to, ignored)))
 
 
 def write_units(recipe: Recipe, folder: Path) -> list[Path]:
@@ -90,27 +53,66 @@ def write_units(recipe: Recipe, folder: Path) -> list[Path]:
     return units
 
 
-def _log_of(error: Exception, recipe: Recipe, folder: Path) -> str:
-    cause = error.__context__
-    if not isinstance(cause, subprocess.CalledProcessError):
-        return str(cause if isinstance(cause, OSError) else error)
-    output: bytes | None = cause.output
-    if output is None:
-        # A verbose build wrote it to the terminal, which a notebook does not show. Only what failed runs again.
-        with configured(recipe):
-            output = subprocess.run(cause.cmd, cwd=folder, capture_output=True, check=False).stdout
-    return output.decode(errors="replace")
+class _Written(Exception):
+    """Stops cpp_extension before it runs ninja, which it would leave running if interrupted."""
 
 
-def _diagnostics(log: str) -> str:
-    """The compiler's own words, without ninja's echo of each command line."""
-    noise = r"Error building extension|\[\d+/\d+\] |FAILED: |ninja: build|In file included from \S*unit\d|.* -o unit\d"
-    return "\n".join(line for line in log.splitlines() if not re.match(noise, line)) or log
+def _stop(*args: Any, **kwargs: Any) -> NoReturn:
+    raise _Written
 
 
-def _inputs(folder: Path) -> list[Path]:
-    listing = subprocess.run([toolchain.find_ninja(), "-t", "deps"], cwd=folder, capture_output=True, check=True).stdout
-    paths = {(folder / os.fsdecode(line[4:])).resolve() for line in listing.splitlines() if line.startswith(b"    ")}
-    # nvcc lists system headers too.
-    ignored = (folder.resolve(), Path(torch.__file__).resolve().parent, Path("/usr/include"), Path("/usr/lib"))
-    return sorted(path for path in paths if not any(map(path.is_relative_to, ignored)))
+def _write_paths(path: str, text: str) -> None:
+    """cpp_extension writes in the locale's encoding, which cannot spell every path."""
+    Path(path).write_bytes(os.fsencode(text))
+
+
+def _write_commands(recipe: Recipe, folder: Path, verbose: bool) -> dict[str, str]:
+    """Writes build.ninja, and returns the environment to run it in."""
+    units = write_units(recipe, folder)
+    # cpp_extension is configured through globals and the environment.
+    with no_fork:
+        from torch.utils import cpp_extension  # slow to import, and a warm load has no use for it
+
+        variables = {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(toolchain.find_ninja().parent)])}
+        overrides = {
+            "TORCH_LIB_PATH": ninja.quoted([cpp_extension.TORCH_LIB_PATH])[0],  # it goes into a command as it is
+            "_maybe_write": _write_paths,
+            "_run_ninja_build": _stop,
+        }
+        if recipe.uses_nvcc:
+            variables |= cuda.link_environment()
+            overrides["CUDA_HOME"] = str(cuda.find_home())
+        flags = [ninja.quoted(each) for each in (recipe.compiler_flags(), recipe.nvcc_flags(), recipe.linker_flags())]
+        try:
+            with _overridden(os.environ, variables), _overridden(vars(cpp_extension), overrides), suppress(_Written):
+                cpp_extension.load(
+                    "plugin",
+                    [str(unit) for unit in units],
+                    extra_cflags=flags[0],
+                    extra_cuda_cflags=flags[1],
+                    extra_ldflags=flags[2],
+                    build_directory=str(folder),
+                    verbose=verbose,
+                    is_python_module=False,
+                )
+        except (RuntimeError, OSError, UnicodeError, subprocess.CalledProcessError) as error:
+            _fail(recipe, str(error))
+        # The log is searched for English words.
+        return {**os.environ, **variables, "LANGUAGE": "en"}
+
+
+@contextmanager
+def _overridden(settings: MutableMapping[str, Any], overrides: dict[str, Any]) -> Iterator[None]:
+    previous = {name: settings[name] for name in overrides if name in settings}
+    settings.update(overrides)
+    try:
+        yield
+    finally:
+        settings.update(previous)
+        for name in overrides.keys() - previous.keys():
+            del settings[name]
+
+
+def _fail(recipe: Recipe, log: str) -> NoReturn:
+    advice = [text for symptom, text in _ADVICE.items() if re.search(symptom, log)]
+    raise BuildError("\n".join([f"{recipe.name} failed to build:", log, *advice])) from None

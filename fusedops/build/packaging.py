@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from fusedops.build import cuda, toolchain
+from fusedops.build import cuda, missing_return, toolchain
 from fusedops.build.recipe import PathLike, Recipe
 from fusedops.build.user_recipe import user_recipe
 
@@ -32,6 +32,7 @@ def extension(
     """
     library = library or name.partition(".")[0]
     recipe = user_recipe(library, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)
+    missing_return.check_sources(recipe)
     return extension_for(name, recipe)
 
 

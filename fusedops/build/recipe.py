@@ -97,5 +97,7 @@ def check_sources(sources: Iterable[Path]) -> None:
     for source in sources:
         if not source.is_file():
             raise BuildError(f"the source {source} {'is not a file' if source.exists() else 'does not exist'}")
+        if not os.access(source, os.R_OK):
+            raise BuildError(f"the source {source} may not be read by this user")
         if source.suffix not in (*CPP_SUFFIXES, ".cu") and source.suffix.lower() not in CPP_SUFFIXES:
             raise BuildError(f"the source {source} must end in {', '.join(CPP_SUFFIXES)} or .cu")

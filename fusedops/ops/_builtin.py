@@ -9,7 +9,6 @@ import inspect
 import json
 import os
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops._forking import no_fork
 from fusedops._version import __version__
 from fusedops.build import BuildError, cache
 from fusedops.meta.parse import parse_library
@@ -32,7 +32,6 @@ from fusedops.runtime.vjp import vjp
 
 LIBRARY = "fusedops"
 
-_lock = threading.RLock()
 _builtins: dict[str, "_Builtin"] = {}
 _selected: dict[str, Backend] = {}  # by the device of the tensors
 _formula_devices = tuple(name.strip() for name in os.environ.get("FUSEDOPS_USE_FORMULA", "").lower().split(",") if name)
@@ -54,24 +53,28 @@ class _Builtin:
     def provide(self, device_type: str) -> bool:
         if device_type not in DISPATCH_KEYS:
             return False
-        with _lock:
-            if device_type not in self.bound:
-                backend = _selected.get(device_type) or _sources.default_backend(device_type)
-                binary = open_binary(library_path(self.name, backend))
-                if manifest_of(binary) != self.manifest:
-                    raise BuildError(f"{self.name}.json is out of date: run scripts/update_manifests.py")
-                declarations = parse_library(binary.statements)
-                for meta in (op for forward in declarations.values() for op in forward.chain()):
-                    if not any(kernel.device == backend.device for kernel in meta.kernels):
-                        raise BuildError(f"{meta.title} has no {backend.device} kernel")
-                keys = {backend.device: DISPATCH_KEYS[device_type]}
-                handles = [
-                    handle
-                    for op_name, meta in declarations.items()
-                    for handle in bind_kernels(self.operators[op_name].kernel, meta, binary, keys)
-                ]
-                self.bound[device_type] = binary, handles
+        if device_type not in self.bound:
+            backend = _selected.get(device_type) or _sources.default_backend(device_type)
+            path = library_path(self.name, backend)  # threads share a build through the cache's lock
+            with no_fork:
+                if device_type not in self.bound:
+                    self._bind(open_binary(path), backend, device_type)
         return True
+
+    def _bind(self, binary: Binary, backend: Backend, device_type: str) -> None:
+        if manifest_of(binary) != self.manifest:
+            raise BuildError(f"{self.name}.json is out of date: run scripts/update_manifests.py")
+        declarations = parse_library(binary.statements)
+        for meta in (op for forward in declarations.values() for op in forward.chain()):
+            if not any(kernel.device == backend.device for kernel in meta.kernels):
+                raise BuildError(f"{meta.title} has no {backend.device} kernel")
+        keys = {backend.device: DISPATCH_KEYS[device_type]}
+        handles = [
+            handle
+            for op_name, meta in declarations.items()
+            for handle in bind_kernels(self.operators[op_name].kernel, meta, binary, keys)
+        ]
+        self.bound[device_type] = binary, handles
 
     def unbind(self, device_type: str) -> None:
         if device_type in self.bound:
@@ -106,7 +109,7 @@ def manifest_of(binary: Binary) -> list[dict[str, Any]]:
 
 def select_backend(backend: Backend) -> None:
     """Run later calls on `backend`. For tests and benchmarks: no other thread may be calling an operator."""
-    with _lock:
+    with no_fork:
         if _selected.get(backend.tensor_device) != backend:
             _selected[backend.tensor_device] = backend
             for each in _builtins.values():

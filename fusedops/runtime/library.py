@@ -1,10 +1,10 @@
 """Registers the operators of a built plugin."""
 
 import re
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 
+from fusedops._forking import no_fork
 from fusedops._version import __version__
 from fusedops.meta import DeclarationError, OpMeta
 from fusedops.meta.errors import choices
@@ -15,7 +15,6 @@ from fusedops.runtime.binary import Binary, open_binary
 from fusedops.runtime.operator import Operator, Ops
 from fusedops.runtime.registration import DISPATCH_KEYS, bind_kernels, register_kernel_ops
 
-_lock = threading.RLock()
 _operators: dict[tuple[str, str, str], Operator] = {}  # by (library name, binary digest, op name)
 
 
@@ -37,7 +36,7 @@ def read_declarations(binary: Binary, path: Path, only: Iterable[str] | None = N
 
 
 def register_library(path: Path, only: Iterable[str] | None) -> Ops:
-    with _lock:
+    with no_fork:
         binary = open_binary(path)
         name = library_name(binary, path)
         # Everything that can fail comes before the first registration.
