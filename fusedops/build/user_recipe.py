@@ -17,7 +17,9 @@ def user_recipe(
 ) -> Recipe:
     paths = as_paths(sources)
     check_sources(paths)
+    cflags = as_flags(extra_cflags, "extra_cflags")
     if any(path.suffix == ".cu" for path in paths) and not cuda.is_wanted():
+        cflags += ("-DFUSEDOPS_CUDA_LEFT_OUT",)
         paths = tuple(path for path in paths if path.suffix != ".cu")
         if not paths:
             raise BuildError(
@@ -27,7 +29,7 @@ def user_recipe(
     return Recipe(
         name,
         paths,
-        as_flags(extra_cflags, "extra_cflags"),
+        cflags,
         as_flags(extra_cuda_cflags, "extra_cuda_cflags"),
         as_flags(extra_ldflags, "extra_ldflags"),
         as_paths(extra_include_paths),

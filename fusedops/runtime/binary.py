@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import itertools
-import os
 import re
 import struct
 import tempfile
@@ -11,10 +10,12 @@ from pathlib import Path
 
 import torch
 
+from fusedops._linking import link
 from fusedops.meta.statements import read_statements
 from fusedops.runtime.plan import Plan
 
-PLUGIN_FORMAT = 1
+# 2: the wrapper checks storage, and the library says whether its .cu sources were left out.
+PLUGIN_FORMAT = 2
 
 _by_digest: dict[str, "Binary"] = {}
 _opened_paths: set[Path] = set()
@@ -26,9 +27,12 @@ class Binary:
         self._library = library
         # The C++ side borrows each plan's strings for good.
         self._plan_strings: dict[int, ctypes.Array[ctypes.c_char_p]] = {}
+        library.fusedops_plugin_format.restype = ctypes.c_char_p
         library.fusedops_plugin_name.restype = ctypes.c_char_p
         library.fusedops_plugin_field.restype = ctypes.c_char_p
         library.fusedops_plugin_bind.restype = ctypes.c_void_p
+        self.format = int(library.fusedops_plugin_format().partition(b"=")[2].rstrip(b";"))
+        self.cuda_left_out = hasattr(library, "fusedops_plugin_cuda_left_out")
         self.name: str = library.fusedops_plugin_name().decode()
         raw = (library.fusedops_plugin_field(ctypes.c_int64(index)) for index in itertools.count())
         texts = [text.decode(errors="replace") for text in itertools.takewhile(lambda text: text is not None, raw)]
@@ -89,11 +93,11 @@ def _check_content(path: Path, content: bytes) -> None:
 
 def _link(path: Path, content: bytes) -> ctypes.CDLL:
     if path not in _opened_paths:
-        library = ctypes.CDLL(os.fspath(path))
+        library = link(path)
         _opened_paths.add(path)
         return library
     # The file has been rebuilt, and the dynamic linker would answer to its path with the old code.
     with tempfile.NamedTemporaryFile(suffix=".so") as copy:
         copy.write(content)
         copy.flush()
-        return ctypes.CDLL(copy.name)
+        return link(copy.name)

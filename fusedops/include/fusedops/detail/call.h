@@ -24,7 +24,7 @@ class Call {
 
   void run(Invoker invoke, StableIValue* stack) {
     check_attributes();
-    check_devices();
+    check_tensors();
     matcher_.match(plan_.inputs, arguments_.data(), "");
     std::optional<torch::stable::accelerator::DeviceGuard> guard;
     if (first_ != nullptr && first_->is_cuda()) {
@@ -85,7 +85,7 @@ class Call {
     }
   }
 
-  void check_devices() {
+  void check_tensors() {
     for (size_t index = 0; index < plan_.inputs.size(); ++index) {
       const SlotPlan& slot = plan_.inputs[index];
       if (slot.given_at != kNone) {
@@ -99,7 +99,33 @@ class Call {
           first_ = &tensor;
         }
         check_device(slot, tensor, "");
+        check_storage(slot, tensor);
       }
+    }
+  }
+
+  // How many elements of its storage a tensor that is not empty spans, from its first to its last.
+  static int64_t span_of(const Tensor& tensor) {
+    const auto sizes = tensor.sizes();
+    const auto strides = tensor.strides();
+    int64_t span = 1;
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      span += (sizes[axis] - 1) * strides[axis];
+    }
+    return span;
+  }
+
+  // Sharding and offloading free a tensor's storage, and leave its shape.
+  static void check_storage(const SlotPlan& slot, const Tensor& tensor) {
+    if (tensor.numel() == 0) {
+      return;
+    }
+    int64_t held = 0;
+    require_success(aoti_torch_get_storage_size(tensor.get(), &held));
+    const long long needed = (tensor.storage_offset() + span_of(tensor)) * tensor.element_size();
+    if (held < needed) {
+      fail("`%s` needs %lld bytes of storage, but has %lld: its storage was freed or shrunk", slot.name, needed,
+           static_cast<long long>(held));
     }
   }
 
@@ -113,15 +139,9 @@ class Call {
       if (tensor.numel() == 0) {
         return {0, 0, 0};
       }
-      const auto sizes = tensor.sizes();
-      const auto strides = tensor.strides();
-      int64_t span = 1;
-      for (size_t axis = 0; axis < sizes.size(); ++axis) {
-        span += (sizes[axis] - 1) * strides[axis];
-      }
       const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
       const size_t width = tensor.element_size();
-      return {begin - tensor.storage_offset() * width, begin, begin + span * width};
+      return {begin - tensor.storage_offset() * width, begin, begin + span_of(tensor) * width};
     }
   };
 

@@ -6,7 +6,7 @@
 #define FUSEDOPS_EXPORT extern "C" __attribute__((visibility("default"), used)) inline
 
 // The version of this interface, of the fields and of the plan. The loader finds the text before it opens the file.
-FUSEDOPS_EXPORT const char* fusedops_plugin_format() { return "fusedops-plugin-format=1;"; }
+FUSEDOPS_EXPORT const char* fusedops_plugin_format() { return "fusedops-plugin-format=2;"; }
 
 // The name given to fusedops.load or fusedops.build.extension; empty in a library built some other way.
 FUSEDOPS_EXPORT const char* fusedops_plugin_name() {
@@ -16,6 +16,11 @@ FUSEDOPS_EXPORT const char* fusedops_plugin_name() {
   return "";
 #endif
 }
+
+// Present where a build with no GPU left out the .cu sources, and so perhaps the only kernel of an op.
+#ifdef FUSEDOPS_CUDA_LEFT_OUT
+FUSEDOPS_EXPORT void fusedops_plugin_cuda_left_out() {}
+#endif
 
 // Null past the last one.
 FUSEDOPS_EXPORT const char* fusedops_plugin_field(int64_t index) {
