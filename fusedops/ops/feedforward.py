@@ -10,6 +10,7 @@ from fusedops.ops import _feedforward_formula as formulas
 from fusedops.ops import _feedforward_sharded as sharded
 from fusedops.ops._builtin import builtin, formula_rule, uses_formula
 from fusedops.ops._dropout import draw_seeds
+from fusedops.ops._inference_tensors import savable
 
 _UPSCALE, _DOWNSCALE = "upscale_in_train", "downscale_in_infer"
 
@@ -75,9 +76,11 @@ def fused_feedforward(
     pre_layer_norm: bool = False,
     training: bool = True,
     mode: str = "upscale_in_train",
+    ring_id: int = -1,
+    add_residual: bool = True,
+    name: str | None = None,
     *,
     layer_norm: bool = True,
-    add_residual: bool = True,
     process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Tensor:
     """Two linear maps with an activation, two dropouts, a residual connection and one layer norm::
@@ -95,11 +98,17 @@ def fused_feedforward(
             float32 beside a half-precision x.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         mode: "upscale_in_train" divides by 1 - rate in training; "downscale_in_infer" multiplies by it otherwise.
+        ring_id: Paddle's number of a process group. Only -1, for none, is taken: see `process_group`.
+        name: has no effect.
         layer_norm: False runs neither norm.
         process_group: the ranks among which F is sharded. Every rank passes the same x, and gets the same result.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"fused_feedforward: `x` must be a tensor, got {type(x).__name__}")
+    if not isinstance(ring_id, (int, numbers.Integral)) or ring_id != -1:
+        raise ValueError(
+            f"fused_feedforward: `ring_id` must be -1, got {ring_id!r}; to shard over ranks, pass a `process_group`"
+        )
     if mode not in (_UPSCALE, _DOWNSCALE):
         raise ValueError(f"fused_feedforward: `mode` must be {_UPSCALE!r} or {_DOWNSCALE!r}, got {mode!r}")
     if not isinstance(activation, str) or activation not in formulas.ACTIVATIONS:
@@ -124,10 +133,13 @@ def fused_feedforward(
     elif isinstance(linear1_weight, Tensor) and linear1_weight.dtype != x.dtype:
         raise TypeError(f"fused_feedforward: `linear1_weight` must be {x.dtype} like `x`, got {linear1_weight.dtype}")
 
-    arguments: tuple[Any, ...] = (
+    tensors = (
         *(x, linear1_weight, linear2_weight, linear1_bias, linear2_bias),
         *((ln1_scale, ln1_bias) if ln1 else (None, None)),
         *((ln2_scale, ln2_bias) if ln2 else (None, None)),
+    )
+    arguments: tuple[Any, ...] = (
+        *savable(tensors),
         draw_seeds(2, x.device) if dropout1[0] > 0 or dropout2[0] > 0 else None,
         *(activation, *dropout1, *dropout2, ln1, ln2, ln1_epsilon, ln2_epsilon, bool(add_residual)),
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedops.ops import _gru_onnx
 from fusedops.ops._builtin import builtin, formula_rule, uses_formula
+from fusedops.ops._inference_tensors import savable
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -29,6 +30,7 @@ def gru(
     gate_activation: str = "sigmoid",
     is_reverse: bool = False,
     origin_mode: bool = False,
+    is_test: bool = False,
 ) -> Tensor:
     """Run a GRU over N sequences that lie end to end, and return the state after each row, [T, D].
 
@@ -49,11 +51,13 @@ def gru(
         gate_activation: the same choices.
         is_reverse: walk each sequence from its last row to its first.
         origin_mode: which way round the update gate blends.
+        is_test: has no effect.
     """
     run: Callable[..., Tensor] = _ops.gru
     if uses_formula(input):
         run = _gru_onnx.gru if torch.onnx.is_in_onnx_export() else gru_formula
-    out = run(input, _host_lengths(lengths), weight, bias, h0, activation, gate_activation, is_reverse, origin_mode)
+    tensors = savable((input, _host_lengths(lengths), weight, bias, h0))
+    out = run(*tensors, activation, gate_activation, is_reverse, origin_mode)
     return _promoted(out, input, bias, h0)
 
 
@@ -67,7 +71,7 @@ def gru_layer(
     run: Callable[..., tuple[Tensor, Tensor]] = _ops.gru_layer
     if uses_formula(input):
         run = _gru_onnx.gru_layer if torch.onnx.is_in_onnx_export() else gru_layer_formula
-    out, h_n = run(input, hx, *weights, batch_sizes, reset_after)
+    out, h_n = run(*savable((input, hx, *weights, batch_sizes)), reset_after)
     return _promoted(out, input, hx), _promoted(h_n, input, hx)
 
 
