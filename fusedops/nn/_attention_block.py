@@ -7,18 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.nn._bypass import LINEAR, call_obstacle, child_obstacle, definer, warn_unfused, weights_obstacle
-from fusedops.ops.gate_attention import gate_attention
+from fusedops.nn import _device_rules
+from fusedops.nn._bypass import (
+    LINEAR,
+    call_obstacle,
+    child_obstacle,
+    definer,
+    dtype_obstacle,
+    global_hook_obstacle,
+    is_autocast,
+    unusual_tensor,
+    weight_and_bias,
+    weights_obstacle,
+)
+from fusedops.nn._tools import wants_stock_code
+from fusedops.nn._unfused_calls import forget_unfused, note_unfused
+from fusedops.ops.gate_attention import broadcasts, gate_attention
 
 # Arguments with which OpenFold and its descendants choose how attention is computed. None changes what is computed.
-KERNEL_OPTIONS = (
-    "use_memory_efficient_kernel",
+_VENDOR_FLAGS = (
     "use_deepspeed_evo_attention",
     "use_cuequivariance_attention",
     "use_cueq_triangle_kernels",
     "use_triton_triangle_kernels",
-    "use_high_precision",
     "use_flash",
+)
+_KERNEL_OPTIONS = (
+    *_VENDOR_FLAGS,
+    "use_memory_efficient_kernel",
+    "use_high_precision",
     "use_lma",
     "lma_q_chunk_size",
     "lma_kv_chunk_size",
@@ -28,61 +45,124 @@ KERNEL_OPTIONS = (
     "inf",
 )
 
+# kMaxBiases and kMaxBatchAxes in csrc/ops/gate_attention/kernels.h
+_MOST_BIASES = 16
+_MOST_BATCH_AXES = 8
+
 _ROLES = {"linear_q": "query", "linear_k": "key", "linear_v": "value", "linear_o": "out", "linear_g": "gate"}
-# Beside nn.Linear, those that differ from it only when given a `precision`, or an input of another dtype.
-_LINEARS = (
-    LINEAR,
+# These round their weights to bfloat16 for an input of that dtype.
+_ROUNDING_LINEARS = (
     "openfold.model.primitives.Linear",
     "openfold3.core.model.primitives.linear.Linear",
-    "protenix.model.modules.primitives.Linear",
     "protenix.model.triangular.layers.OpenfoldLinear",
 )
+# Beside that, they differ from nn.Linear only when given a `precision`.
+_LINEARS = (LINEAR, *_ROUNDING_LINEARS, "protenix.model.modules.primitives.Linear")
 
 
 def unknown_option(options: dict[str, Any]) -> str | None:
-    """The first of a call's further arguments that could change its result, such as a `flash_mask`."""
+    """The first of a call's further arguments that could change its result."""
     for name, value in options.items():
-        if name not in KERNEL_OPTIONS and value is not None:
+        # OpenFold always passes its mask as `flash_mask` too, and reads that only under `use_flash`.
+        is_unread = name == "flash_mask" and not options.get("use_flash")
+        if name not in _KERNEL_OPTIONS and value is not None and not is_unread:
             return name
     return None
 
 
-def _linears(module: Any) -> dict[str, Any]:
+def _vendor_flag(options: dict[str, Any]) -> str | None:
+    for name in _VENDOR_FLAGS:
+        if options.get(name):
+            return name
+    return None if options.get("triangle_attention", "torch") == "torch" else "triangle_attention"
+
+
+def linears_of(module: Any) -> dict[str, Any]:
     linears = {name: getattr(module, name, None) for name in _ROLES}
     if linears["linear_g"] is None:
         del linears["linear_g"]
     return linears
 
 
-def _linears_obstacle(linears: dict[str, Any], in_call: bool) -> str | None:
+def module_obstacle(module: nn.Module, stock: str, linears: dict[str, Any], in_call: bool) -> str | None:
+    """`stock` is the full name of the class whose methods the operator computes."""
+    for helper in ("_prep_qkv", "_wrap_up"):
+        if definer(module, helper) != stock:
+            return f"`{helper}` is overridden"
     for name, linear in linears.items():
         if obstacle := child_obstacle(name, linear, _LINEARS) or weights_obstacle(name, linear, in_call):
             return obstacle
         if linear.__dict__.get("precision") is not None:
             return f"`{name}` has a precision of its own"
-    return None
+    return global_hook_obstacle()
 
 
-def try_fused(module: nn.Module, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor], heads: int) -> Tensor | None:
-    """The attention's result; or None, with a warning, if the children have to be called."""
-    linears = _linears(module)
-    obstacle = (
-        _linears_obstacle(linears, in_call=True)
-        or call_obstacle(q_x, linears["linear_q"].weight)
-        or call_obstacle(kv_x, linears["linear_k"].weight)
-    )
-    if obstacle:
-        warn_unfused(module, obstacle)
+def resting_device_obstacle(linears: dict[str, Any], patched: bool) -> str | None:
+    weight = weight_and_bias(linears["linear_q"])[0]
+    return _device_rules.device_obstacle("gate_attention", weight, weight.dtype, patched=patched, load=False)
+
+
+@dataclass
+class AttentionCall:
+    linears: dict[str, Any]
+    q_x: Any
+    kv_x: Any
+    biases: Sequence[Any]
+    heads: int
+    rounds_weights: bool  # to bfloat16, for an input of that dtype
+
+    def tensors_obstacle(self) -> str | None:
+        for x, name in ((self.q_x, "linear_q"), (self.kv_x, "linear_k")):
+            if obstacle := call_obstacle(x):
+                return obstacle
+            if x.is_nested:
+                return "its input is nested"
+            if not self._rounds() and (obstacle := dtype_obstacle(x, weight_and_bias(self.linears[name])[0])):
+                return obstacle
+        if self.q_x.dim() - 2 > _MOST_BATCH_AXES:
+            return f"its input has more than {_MOST_BATCH_AXES} leading dimensions"
+        if len(self.biases) > _MOST_BIASES:
+            return f"it has more than {_MOST_BIASES} biases"
+        for bias in self.biases:
+            if not isinstance(bias, Tensor):
+                return "a bias is not a tensor"
+            if kind := unusual_tensor(bias, may_be_mask=True):
+                return f"a bias is {kind}"
+            if bias.device != self.q_x.device:
+                return f"a bias is on {bias.device}"
         return None
-    if q_x.shape[:-2] != kv_x.shape[:-2]:
-        leading = torch.broadcast_shapes(q_x.shape[:-2], kv_x.shape[:-2])
-        q_x, kv_x = q_x.expand(*leading, -1, -1), kv_x.expand(*leading, -1, -1)
-    parameters = {
-        f"{_ROLES[name]}_{kind}": getattr(linear, kind)
-        for name, linear in linears.items()
-        for kind in ("weight", "bias")
-    }
-    return gate_attention(q_x, kv_x, score_biases=biases, num_heads=heads, **parameters)
+
+    def device_obstacle(self, patched: bool) -> str | None:
+        return _device_rules.device_obstacle("gate_attention", self.q_x, self.dtype(), patched=patched, load=True)
+
+    def dtype(self) -> torch.dtype:
+        """That of the products."""
+        return torch.get_autocast_dtype(self.q_x.device.type) if is_autocast(self.q_x) else self.q_x.dtype
+
+    def is_recorded(self) -> bool:
+        parameters = [tensor for linear in self.linears.values() for tensor in weight_and_bias(linear)]
+        tensors = (self.q_x, self.kv_x, *self.biases, *parameters)
+        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+    def leading_shape(self) -> Sequence[int]:
+        own, other = self.q_x.shape[:-2], self.kv_x.shape[:-2]
+        return own if own == other else torch.broadcast_shapes(own, other)
+
+    def fused(self) -> Tensor:
+        q_x, kv_x, rounds = self.q_x, self.kv_x, self._rounds()
+        if q_x.shape[:-2] != kv_x.shape[:-2]:
+            leading = self.leading_shape()
+            q_x, kv_x = q_x.expand(*leading, -1, -1), kv_x.expand(*leading, -1, -1)
+        parameters = {
+            f"{_ROLES[name]}_{kind}": tensor.bfloat16() if rounds and tensor is not None else tensor
+            for name, linear in self.linears.items()
+            for kind, tensor in zip(("weight", "bias"), weight_and_bias(linear), strict=True)
+        }
+        return gate_attention(q_x, kv_x, score_biases=self.biases, num_heads=self.heads, **parameters)
+
+    def _rounds(self) -> bool:
+        both = self.q_x.dtype == torch.bfloat16 and getattr(self.kv_x, "dtype", None) == torch.bfloat16
+        return self.rounds_weights and both and not is_autocast(self.q_x)
 
 
 @dataclass(frozen=True)
@@ -96,37 +176,58 @@ class AttentionBlock:
     method: str = "forward"
 
     def obstacle(self, module: nn.Module) -> str | None:
-        return self._own_obstacle(module) or _linears_obstacle(_linears(module), in_call=False)
+        linears = linears_of(module)
+        return self._module_obstacle(module, linears, in_call=False) or resting_device_obstacle(linears, patched=True)
 
     def run(self, module: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for `original`, the module's own method."""
+        if wants_stock_code(patched=True):
+            return original(module, *args, **kwargs)
         code = original.__code__
         options = {**dict(zip(code.co_varnames[1 : code.co_argcount], args, strict=False)), **kwargs}
-        q_x, kv_x = options.pop("q_x", None), options.pop("kv_x", None)
-        biases = self._pop_biases(options, q_x)
-        out = None
-        if obstacle := self._own_obstacle(module):
-            warn_unfused(module, obstacle)
-        elif option := unknown_option(options):
-            warn_unfused(module, f"it was called with `{option}`")
-        elif not all(bias.is_floating_point() for bias in biases):
-            warn_unfused(module, "a bias is not floating-point")  # the original adds it; the operator would mask by it
-        else:
-            out = try_fused(module, q_x, kv_x, biases, getattr(module, self.heads))
-        return original(module, *args, **kwargs) if out is None else out
+        linears, q_x, kv_x = linears_of(module), options.pop("q_x", None), options.pop("kv_x", None)
+        obstacle = self._module_obstacle(module, linears, in_call=True) or call_obstacle(q_x)
+        if not obstacle:
+            rounds = q_x.dtype == torch.bfloat16 and all(definer(x) in _ROUNDING_LINEARS for x in linears.values())
+            biases = self._pop_biases(options, q_x)
+            call = AttentionCall(linears, q_x, kv_x, biases, getattr(module, self.heads), rounds)
+            if not (obstacle := _patched_call_obstacle(call, options)):
+                forget_unfused(module)
+                return call.fused()
+        out = original(module, *args, **kwargs)
+        note_unfused(module, obstacle, self.obstacle)
+        return out
 
-    def _pop_biases(self, options: dict[str, Any], q_x: Tensor) -> Sequence[Tensor]:
+    def _pop_biases(self, options: dict[str, Any], q_x: Tensor) -> Sequence[Any]:
         given = options.pop(self.single_bias or "biases", None)
         if given is None:
             return ()
         if self.single_bias is None:
-            return given
-        return [given if given.dim() == q_x.dim() + 1 else given.unsqueeze(-3)]
+            return given if isinstance(given, (list, tuple)) else [None]  # the original alone may consume it
+        return [given.unsqueeze(-3) if isinstance(given, Tensor) and given.dim() != q_x.dim() + 1 else given]
 
-    def _own_obstacle(self, module: Any) -> str | None:
-        for helper in ("_prep_qkv", "_wrap_up"):
-            if definer(module, helper) != self.stock:
-                return f"`{helper}` is overridden"
-        if module.linear_g is None:
+    def _module_obstacle(self, module: Any, linears: dict[str, Any], in_call: bool) -> str | None:
+        if obstacle := module_obstacle(module, self.stock, linears, in_call):
+            return obstacle
+        if "linear_g" not in linears:
             return None
         return child_obstacle("sigmoid", module.sigmoid, ("torch.nn.modules.activation.Sigmoid",))
+
+
+def _patched_call_obstacle(call: AttentionCall, options: dict[str, Any]) -> str | None:
+    if option := unknown_option(options):
+        return f"it was called with `{option}`"
+    if any(isinstance(bias, Tensor) and not bias.is_floating_point() for bias in call.biases):
+        return "a bias is not floating-point"  # the original adds it; the operator would mask by it
+    if obstacle := call.tensors_obstacle():
+        return obstacle
+    if call.q_x.dim() < 2 or call.kv_x.dim() < 2:
+        return "its input has fewer than 2 dimensions"
+    scores = (*call.leading_shape(), call.heads, call.q_x.shape[-2], call.kv_x.shape[-2])
+    if not all(broadcasts(bias.shape, scores) for bias in call.biases):
+        return "a bias does not broadcast to the scores"
+    return (
+        _device_rules.vendor_flag_obstacle(call.q_x, _vendor_flag(options))
+        or _device_rules.attention_obstacle(call.q_x, call.dtype(), call.is_recorded())
+        or call.device_obstacle(patched=True)
+    )

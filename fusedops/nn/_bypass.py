@@ -1,12 +1,10 @@
-"""Whether a fused block may bypass a child module, and the warning for when it may not.
+"""Whether a fused block may bypass a child module.
 
 LoRA, hooks, weight norm, quantisation and offloading can arrive at any time, so this is asked on every call, and
 torch.compile traces it. Classes are known by name, so that none of their libraries has to be imported.
 """
 
 import functools
-import warnings
-import weakref
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -15,12 +13,18 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_globals
 
+from fusedops.nn._tools import tool_obstacle
+
+STOCK_CLASS = "_fusedops_stock_class"  # on a patched class
 LINEAR = "torch.nn.modules.linear.Linear"
 
 # The last two stand for plain tensors while torch.export traces.
 _PLAIN_TENSORS = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-_warned: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+def is_patched(module: nn.Module) -> bool:
+    return hasattr(type(module), STOCK_CLASS)
 
 
 def definer(module: Any, method: str = "forward") -> str:
@@ -62,7 +66,7 @@ def weight_and_bias(child: Any) -> tuple[Any, Any]:
     parameters = child._parameters
     if "weight" in parameters and "bias" in parameters:
         return parameters["weight"], parameters["bias"]
-    return child.weight, child.bias
+    return getattr(child, "weight", None), getattr(child, "bias", None)
 
 
 def child_obstacle(path: str, child: Any, stock: Container[str]) -> str | None:
@@ -81,20 +85,35 @@ def child_obstacle(path: str, child: Any, stock: Container[str]) -> str | None:
 
 
 def weights_obstacle(path: str, child: nn.Module, in_call: bool) -> str | None:
-    for tensor in weight_and_bias(child):
-        if tensor is None:
-            continue
-        kind = type(tensor).__name__
-        # FSDP keeps DTensors between calls, and gathers them into plain tensors for each.
-        if kind not in _PLAIN_TENSORS and (in_call or kind != "DTensor"):
-            return f"`{path}` holds a {kind}"
-        if tensor.layout != torch.strided or not tensor.dtype.is_floating_point:
-            return f"`{path}` holds a tensor that is not dense and floating-point"
+    tensors = weight_and_bias(child)
+    if tensors[0] is None and not isinstance(child, nn.LayerNorm):
+        return f"`{path}` has no weight"  # as between calls, where a wrapper sets one for each
+    for tensor in tensors:
+        if tensor is not None and (kind := unusual_weight(tensor, in_call)):
+            return f"`{path}` holds {kind}"
     return None
 
 
-def call_obstacle(x: Any, weight: Tensor) -> str | None:
-    """What stands in the way of one call, whose input `x` meets `weight` first."""
+def unusual_weight(tensor: Any, in_call: bool) -> str | None:
+    """What the tensor is, if the kernels cannot take it."""
+    # FSDP keeps DTensors between calls, and gathers them into plain tensors for each.
+    if not in_call and type(tensor).__name__ == "DTensor":
+        return None
+    return unusual_tensor(tensor)
+
+
+def unusual_tensor(tensor: Any, may_be_mask: bool = False) -> str | None:
+    kind = type(tensor).__name__
+    if kind not in _PLAIN_TENSORS:
+        return f"a {kind}"
+    if tensor.layout != torch.strided:
+        return f"a tensor of layout {tensor.layout}"
+    if tensor.dtype in _KERNEL_DTYPES or (may_be_mask and tensor.dtype == torch.bool):
+        return None
+    return f"a tensor of {tensor.dtype}"
+
+
+def global_hook_obstacle() -> str | None:
     if (
         module_globals._global_forward_hooks
         or module_globals._global_forward_pre_hooks
@@ -102,28 +121,23 @@ def call_obstacle(x: Any, weight: Tensor) -> str | None:
         or module_globals._global_backward_pre_hooks
     ):
         return "hooks are registered for all modules"
-    if type(x).__name__ not in _PLAIN_TENSORS:
-        return f"its input is a {type(x).__name__}"
-    if x.layout != torch.strided:
-        return f"its input has layout {x.layout}"
-    if x.dtype != weight.dtype and (x.is_meta or not torch.is_autocast_enabled(x.device.type)):
-        return f"its input is {x.dtype} and its weights are {weight.dtype}"
     return None
 
 
-def warn_unfused(module: nn.Module, obstacle: str) -> None:
-    """Once for each module. Python's default filter then shows one warning for all layers with the same obstacle."""
-    if not is_dynamo_compiling():
-        if module in _warned:
-            return
-        _warned.add(module)
-    _warn(f"fusedops: {type(module).__name__} runs unfused, because {obstacle}")
+def call_obstacle(x: Any) -> str | None:
+    """What stands in the way of one call, whose input is `x`."""
+    kind = unusual_tensor(x)
+    return f"its input is {kind}" if kind else tool_obstacle()
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast would lower a product of `x`."""
+    if x.dtype == torch.float64:
+        return False
+    return torch.is_autocast_enabled("cpu") if x.is_cpu else x.is_cuda and torch.is_autocast_enabled("cuda")
 
 
-# Dynamo then calls it while tracing, with no graph break. torch.compiler.assume_constant_result sets the same mark, but
-# takes seconds to import Dynamo first.
-_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def dtype_obstacle(x: Tensor, weight: Tensor) -> str | None:
+    if x.dtype != weight.dtype and not (is_autocast(x) and weight.dtype != torch.float64):
+        return f"its input is {x.dtype} and its weights are {weight.dtype}"
+    return None

@@ -1,5 +1,6 @@
 """Runs a module's feed-forward children as one fused operator."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,16 @@ from fusedops.nn._bypass import (
     call_obstacle,
     child_obstacle,
     definer,
+    dtype_obstacle,
     find,
-    warn_unfused,
+    global_hook_obstacle,
+    is_patched,
     weight_and_bias,
     weights_obstacle,
 )
+from fusedops.nn._device_rules import device_obstacle
+from fusedops.nn._tools import wants_stock_code
+from fusedops.nn._unfused_calls import forget_unfused, note_unfused
 from fusedops.ops.feedforward import fused_feedforward
 
 SEQUENTIAL = "torch.nn.modules.container.Sequential"
@@ -58,21 +64,23 @@ class FeedForwardBlock:
         self._paths = tuple((path, tuple(path.split("."))) for path in paths if path)
 
     def obstacle(self, module: nn.Module) -> str | None:
-        return self._obstacle(self._parts(module), in_call=False)
+        parts = self._parts(module)
+        if obstacle := self._obstacle(parts, in_call=False):
+            return obstacle
+        weight = weight_and_bias(parts[self.linear1])[0]
+        return device_obstacle("feedforward", weight, weight.dtype, patched=is_patched(module), load=False)
 
     def run(self, module: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for `original`, the module's own method."""
-        inputs = (*args, *kwargs.values())
-        out = self.try_fused(module, inputs[0]) if len(inputs) == 1 else None
-        return original(module, *args, **kwargs) if out is None else out
-
-    def try_fused(self, module: nn.Module, x: Tensor) -> Tensor | None:
-        """The block's result; or None, with a warning, if the children have to be called."""
-        parts = self._parts(module)
-        obstacle = self._obstacle(parts, in_call=True) or call_obstacle(x, weight_and_bias(parts[self.linear1])[0])
-        if obstacle:
-            warn_unfused(module, obstacle)
-            return None
+        inputs, patched = (*args, *kwargs.values()), is_patched(module)
+        if len(inputs) != 1 or wants_stock_code(patched):
+            return original(module, *args, **kwargs)
+        x, parts = inputs[0], self._parts(module)
+        if obstacle := self._obstacle(parts, in_call=True) or self._call_obstacle(parts, x, patched):
+            out = original(module, *args, **kwargs)
+            note_unfused(module, obstacle, self.obstacle)
+            return out
+        forget_unfused(module)
         if not x.is_nested:
             return self._fused(parts, x)
         sequences = x.unbind()
@@ -95,21 +103,27 @@ class FeedForwardBlock:
             ):
                 return obstacle
         for dropout in (self.dropout1, self.dropout2):
-            if dropout and (obstacle := child_obstacle(dropout, parts[dropout], _DROPOUTS)):
+            if dropout and (obstacle := _dropout_obstacle(dropout, parts[dropout])):
                 return obstacle
         if self.activation and (obstacle := _activation_obstacle(self.activation, parts[self.activation])):
             return obstacle
-        if self.norm and len(parts[self.norm].normalized_shape) != 1:
-            return f"`{self.norm}` normalises more than the last dimension"
+        if self.norm and (obstacle := _norm_obstacle(self.norm, parts[self.norm])):
+            return obstacle
         if _widths(parts[self.linear1])[0] != _widths(parts[self.linear2])[1]:
             return f"`{self.linear2}` does not return to the width of the input"
-        return None
+        return global_hook_obstacle()
+
+    def _call_obstacle(self, parts: dict[str, Any], x: Any, patched: bool) -> str | None:
+        linear = parts[self.linear1]
+        if obstacle := call_obstacle(x) or dtype_obstacle(x, weight_and_bias(linear)[0]):
+            return obstacle
+        return device_obstacle("feedforward", x, x.dtype, patched=patched, load=True)
 
     def _fused(self, parts: dict[str, Any], x: Tensor) -> Tensor:
         weight1, bias1 = _in_by_out(parts[self.linear1])
         weight2, bias2 = _in_by_out(parts[self.linear2])
         norm = parts[self.norm] if self.norm else None
-        scale, shift, epsilon = (None, None, 0.0) if norm is None else (*weight_and_bias(norm), norm.eps)
+        scale, shift, epsilon = (None, None, 0.0) if norm is None else (*weight_and_bias(norm), float(norm.eps))
         return fused_feedforward(
             x,
             weight1,
@@ -141,7 +155,28 @@ def _widths(linear: Any) -> tuple[int, int]:
 
 
 def _rate(dropout: nn.Module) -> float:
-    return dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+    return float(dropout.p) if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+
+
+def _is_number(value: Any) -> bool:
+    """torch takes a 0-d tensor for a number, as a schedule may leave one. Tracing cannot read its value."""
+    if isinstance(value, Tensor):
+        return type(value) is Tensor and value.dim() == 0 and not (value.requires_grad or torch.compiler.is_compiling())
+    return isinstance(value, (float, int, numbers.Real))
+
+
+def _dropout_obstacle(path: str, dropout: Any) -> str | None:
+    if obstacle := child_obstacle(path, dropout, _DROPOUTS):
+        return obstacle
+    if isinstance(dropout, nn.Dropout) and not (_is_number(dropout.p) and 0 <= dropout.p <= 1):
+        return f"`{path}.p` is not a plain number from 0 to 1"
+    return None
+
+
+def _norm_obstacle(path: str, norm: Any) -> str | None:
+    if len(norm.normalized_shape) != 1:
+        return f"`{path}` normalises more than the last dimension"
+    return None if _is_number(norm.eps) and norm.eps >= 0 else f"`{path}.eps` is not a plain number from 0 up"
 
 
 def _activation_name(activation: Any) -> str:

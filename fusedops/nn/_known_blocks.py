@@ -1,7 +1,6 @@
 """The classes that `patch` fuses, by full name. One more model is one more entry."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -20,18 +19,6 @@ class Block(Protocol):
         """Why the module cannot run fused as it is now, if it cannot."""
 
     def run(self, module: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class _TorchLayer:
-    forward: Callable[..., Tensor]
-    method: str = "forward"
-
-    def obstacle(self, module: nn.Module) -> str | None:
-        return transformer.override_obstacle(module) or transformer.block_of(module).obstacle(module)
-
-    def run(self, module: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        return self.forward(module, *args, **kwargs)
 
 
 def _hugging_face(model: str, name: str) -> str:
@@ -57,8 +44,8 @@ def _like_openfold(name: str, **differences: Any) -> dict[str, Block]:
 
 
 KNOWN_BLOCKS: dict[str, Block] = {
-    transformer.ENCODER_LAYER: _TorchLayer(transformer.TransformerEncoderLayer.forward),
-    transformer.DECODER_LAYER: _TorchLayer(transformer.TransformerDecoderLayer.forward),
+    transformer.ENCODER_LAYER: transformer.TorchLayerBlock(transformer.TransformerEncoderLayer.forward, "src"),
+    transformer.DECODER_LAYER: transformer.TorchLayerBlock(transformer.TransformerDecoderLayer.forward, "tgt"),
     **_like_bert("bert", "Bert"),
     **_like_bert("roberta", "Roberta"),
     **_like_bert("xlm_roberta", "XLMRoberta"),

@@ -3,12 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from fusedops.nn._feedforward_block import FeedForwardBlock
+from fusedops.nn._tools import refuse_script
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -65,15 +66,22 @@ class FeedForward(nn.Module):
         self.add_residual = add_residual
 
     def forward(self, x: Tensor) -> Tensor:
-        norm = None if self.norm2 is None else "norm2"
-        out = _BLOCKS[norm, bool(self.norm_first), bool(self.add_residual)].try_fused(self, x)
-        return self._unfused(x) if out is None else out
+        return self._block().run(self, type(self)._unfused, x)
+
+    def _block(self) -> FeedForwardBlock:
+        return _BLOCKS[None if self.norm2 is None else "norm2", bool(self.norm_first), bool(self.add_residual)]
+
+    def _obstacle(self) -> str | None:
+        return self._block().obstacle(self)
 
     def _unfused(self, x: Tensor) -> Tensor:
         a = self.norm2(x) if self.norm2 is not None and self.norm_first else x
         y = self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(a)))))
         z = x + y if self.add_residual else y
         return self.norm2(z) if self.norm2 is not None and not self.norm_first else z
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_script(self, patched=False)
 
     def extra_repr(self) -> str:
         return f"norm_first={self.norm_first}, add_residual={self.add_residual}"

@@ -1,13 +1,25 @@
 """A drop-in for the gated attention of OpenFold, OpenFold3, Protenix and ESMFold."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from fusedops.nn._attention_block import try_fused, unknown_option
-from fusedops.ops.gate_attention import attend
+from fusedops.nn._attention_block import (
+    AttentionCall,
+    linears_of,
+    module_obstacle,
+    resting_device_obstacle,
+    unknown_option,
+)
+from fusedops.nn._bypass import is_autocast
+from fusedops.nn._tools import call_as_fx_leaf, is_fx_leaf, refuse_script, wants_stock_code
+from fusedops.nn._unfused_calls import forget_unfused, note_unfused
+from fusedops.ops.gate_attention import attend, split_heads
+
+_NAME = f"{__name__}.GateAttention"
 
 
 class GateAttention(nn.Module):
@@ -70,8 +82,12 @@ class GateAttention(nn.Module):
 
         Args:
             biases: tensors that broadcast to the scores, [*, H, Q, K]. A boolean one is a mask: True keeps a key.
-            kernel_options: `use_lma` and the like, with which the replaced classes choose a kernel. They are ignored.
+            kernel_options: `use_lma` and the like, with which the replaced classes choose a kernel. They are ignored,
+                but that `use_flash` applies `flash_mask` [*, K], in which 0 hides a key.
         """
+        if is_fx_leaf(self, q_x):
+            return call_as_fx_leaf(self, q_x, kv_x, biases, **kernel_options)
+        flash_mask = kernel_options.pop("flash_mask", None)
         if option := unknown_option(kernel_options):
             raise TypeError(f"GateAttention: `{option}` is not supported; masks and biases go in `biases`")
         if isinstance(biases, Tensor):
@@ -79,17 +95,58 @@ class GateAttention(nn.Module):
         for name, x, width in (("q_x", q_x, self.c_q), ("kv_x", kv_x, self.c_k)):
             if x.dim() < 2 or x.shape[-1] != width:
                 raise ValueError(f"GateAttention: {name} must have shape [*, length, {width}], got {list(x.shape)}")
-        out = try_fused(self, q_x, kv_x, biases or (), self.no_heads)
-        return self._unfused(q_x, kv_x, biases or ()) if out is None else out
+        biases = list(biases or ())
+        if flash_mask is not None and kernel_options.get("use_flash"):
+            biases.append(flash_mask[..., None, None, :] != 0)
+        if wants_stock_code(patched=False):
+            return self._unfused(q_x, kv_x, biases)
+        call = AttentionCall(linears_of(self), q_x, kv_x, biases, self.no_heads, rounds_weights=True)
+        if obstacle := (
+            module_obstacle(self, _NAME, call.linears, in_call=True)
+            or call.tensors_obstacle()
+            or call.device_obstacle(patched=False)
+        ):
+            out = self._unfused(q_x, kv_x, biases)
+            note_unfused(self, obstacle, GateAttention._obstacle)
+            return out
+        forget_unfused(self)
+        return call.fused()
+
+    def _obstacle(self) -> str | None:
+        linears = linears_of(self)
+        return module_obstacle(self, _NAME, linears, in_call=False) or resting_device_obstacle(linears, patched=False)
 
     def _unfused(self, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor]) -> Tensor:
-        attended = attend(self.linear_q(q_x), self.linear_k(kv_x), self.linear_v(kv_x), biases, self.no_heads)
+        return self._wrap_up(attend(*self._prep_qkv(q_x, kv_x), biases), q_x)
+
+    # OpenFold's MSA attention calls these two itself, around an attention of its own, when it chunks the logits.
+
+    def _prep_qkv(self, q_x: Tensor, kv_x: Tensor, apply_scale: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values, each [*, H, length, c_hidden]."""
+        projections = (self.linear_q, q_x), (self.linear_k, kv_x), (self.linear_v, kv_x)
+        q, k, v = (split_heads(_project(linear, x), self.no_heads) for linear, x in projections)
+        return q / math.sqrt(self.c_hidden) if apply_scale else q, k, v
+
+    def _wrap_up(self, o: Tensor, q_x: Tensor) -> Tensor:
+        """Gates o [*, Q, H, c_hidden], and projects it to [*, Q, c_q]."""
+        attended = o.flatten(-2)
         if self.linear_g is not None:
-            attended = attended * self.linear_g(q_x).sigmoid()
-        return self.linear_o(attended)
+            attended = attended * _project(self.linear_g, q_x).sigmoid()
+        return _project(self.linear_o, attended)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_script(self, patched=False)
 
     def extra_repr(self) -> str:
         return f"c_hidden={self.c_hidden}, no_heads={self.no_heads}"
+
+
+def _project(linear: nn.Module, x: Tensor) -> Tensor:
+    """OpenFold's linear layers round their weights for a bfloat16 input. Autocast makes a child of any class do so."""
+    if x.dtype != torch.bfloat16 or x.is_meta or is_autocast(x):
+        return linear(x)
+    with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+        return linear(x)
 
 
 def _fill(parameter: Tensor | None, value: float) -> None:

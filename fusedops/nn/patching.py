@@ -8,18 +8,24 @@ import functools
 import inspect
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from fusedops.nn._bypass import definer
+from fusedops.nn._bypass import STOCK_CLASS, definer
 from fusedops.nn._known_blocks import KNOWN_BLOCKS
-from fusedops.nn.gru import GRU
+from fusedops.nn._tools import refuse_script
+from fusedops.nn._unfused_calls import forget_unfused, last_call_obstacle
+from fusedops.nn.feedforward import FeedForward
+from fusedops.nn.gate_attention import GateAttention
+from fusedops.nn.gru import GRU, WAS_TORCH_GRU
 from fusedops.nn.transformer import TransformerDecoderLayer, TransformerEncoderLayer
 
-_STOCK_CLASS = "_fusedops_stock_class"  # on a patched class
-_WAS_TORCH_GRU = "_fusedops_was_torch_gru"  # on an instance, and so in pickles
+_NO_LONGER_A_TORCH_GRU = (
+    "no longer an nn.GRU, so whatever looks for that class passes it by, such as quantize_dynamic, an initialiser "
+    "or Opacus's validator: call fusedops.unpatch before those"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,12 +34,13 @@ class PatchReport:
 
     fused: dict[str, str]  # the class of each block that runs fused
     skipped: dict[str, str]  # why each other known block does not
+    notes: dict[str, str] = field(default_factory=dict)  # what else `patch` changed about a block
 
     def __repr__(self) -> str:
         if not self.fused and not self.skipped:
             return "fusedops.patch: found no block that it knows"
         lines = [f"fusedops.patch: {len(self.fused)} fused, {len(self.skipped)} skipped"]
-        for verdict, blocks in (("fused", self.fused), ("skipped", self.skipped)):
+        for verdict, blocks in (("fused", self.fused), ("skipped", self.skipped), ("note", self.notes)):
             lines += [f"  {verdict:8}{line}" for line in _summary(blocks)]
         return "\n".join(lines)
 
@@ -53,20 +60,26 @@ def patch(model: nn.Module) -> PatchReport:
     """Makes the feed-forward blocks, gated attention and GRUs in `model` run on the fused operators.
 
     Parameters, `state_dict` keys and hooks stay as they are. A block whose children have hooks, adapters or unusual
-    weights runs its original code for as long as they do. Patching twice changes nothing.
+    weights runs its original code for as long as they do, and so does one on a device where we could fail or be slower.
+    Patching twice changes nothing, and gives a current report.
     """
     _check_module("patch", model)
     report = PatchReport({}, {})
     for name, module in model.named_modules():
-        if isinstance(module, GRU):
-            obstacle = None
+        if type(module) is nn.GRU:
+            _change_class(module, GRU)
+            vars(module)[WAS_TORCH_GRU] = True
+        if WAS_TORCH_GRU in vars(module):
+            report.notes[name] = _NO_LONGER_A_TORCH_GRU
+        if isinstance(module, (FeedForward, GateAttention, GRU)):
+            obstacle = module._obstacle()
         elif isinstance(module, nn.GRU):
-            obstacle = _patch_gru(module)
+            obstacle = f"{type(module).__name__} is a subclass of nn.GRU"
         elif known := _known_name(type(module)):
             obstacle = _patch_block(module, known)
         else:
             continue
-        if obstacle:
+        if obstacle := obstacle or last_call_obstacle(module):
             report.skipped[name] = obstacle
         else:
             report.fused[name] = type(module).__name__
@@ -77,9 +90,10 @@ def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. Layers that were built from `fusedops.nn` stay."""
     _check_module("unpatch", model)
     for module in model.modules():
-        if vars(module).pop(_WAS_TORCH_GRU, False):
+        forget_unfused(module)
+        if vars(module).pop(WAS_TORCH_GRU, False):
             _change_class(module, _rebased(type(module), GRU, nn.GRU))
-        elif stock := getattr(type(module), _STOCK_CLASS, None):
+        elif stock := getattr(type(module), STOCK_CLASS, None):
             _change_class(module, _rebased(type(module), _patched_class(stock), stock))
 
 
@@ -93,18 +107,10 @@ def _known_name(cls: type) -> str | None:
     return next((name for name in names if name in KNOWN_BLOCKS), None)
 
 
-def _patch_gru(module: nn.GRU) -> str | None:
-    if type(module) is not nn.GRU:
-        return f"{type(module).__name__} is a subclass of nn.GRU"
-    _change_class(module, GRU)
-    vars(module)[_WAS_TORCH_GRU] = True
-    return None
-
-
 def _patch_block(module: nn.Module, known: str) -> str | None:
     block = KNOWN_BLOCKS[known]
     cls: Any = type(module)
-    if not hasattr(cls, _STOCK_CLASS) and not issubclass(cls, (TransformerEncoderLayer, TransformerDecoderLayer)):
+    if not hasattr(cls, STOCK_CLASS) and not issubclass(cls, (TransformerEncoderLayer, TransformerDecoderLayer)):
         # Asked of the class: a wrapper on the instance, such as accelerate's, goes on to call the class's method.
         if definer(_blank(cls), block.method) != known:
             return f"{cls.__name__} overrides `{block.method}`"
@@ -124,8 +130,12 @@ def _patched_class(stock: type) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_patched, (stock,), self.__getstate__()
 
+    def prepare_scriptable(self: nn.Module) -> None:
+        refuse_script(self, patched=True)
+
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    return type(stock.__name__, (stock,), {**names, block.method: method, "__reduce_ex__": reduce, _STOCK_CLASS: stock})
+    methods = {block.method: method, "__reduce_ex__": reduce, "__prepare_scriptable__": prepare_scriptable}
+    return type(stock.__name__, (stock,), {**names, **methods, STOCK_CLASS: stock})
 
 
 def _blank(cls: type) -> Any:

@@ -3,13 +3,18 @@
 `fusedops.patch` lends these `forward` methods to torch's classes, so they use nothing that those lack.
 """
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from fusedops.nn._bypass import definer, warn_unfused
+from fusedops.nn._bypass import definer
+from fusedops.nn._device_rules import device_obstacle
 from fusedops.nn._feedforward_block import FeedForwardBlock
+from fusedops.nn._tools import call_as_fx_leaf, is_fx_leaf, refuse_script, wants_stock_code
+from fusedops.nn._unfused_calls import note_unfused
 
 ENCODER_LAYER = "torch.nn.modules.transformer.TransformerEncoderLayer"
 DECODER_LAYER = "torch.nn.modules.transformer.TransformerDecoderLayer"
@@ -31,12 +36,17 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
+        if is_fx_leaf(self, src):
+            return call_as_fx_leaf(self, src, src_mask, src_key_padding_mask, is_causal)
         src_mask, src_key_padding_mask = _additive(src_mask, src), _additive(src_key_padding_mask, src)
         if self.norm_first:
             x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal=is_causal)
         else:
             x = self.norm1(src + self._sa_block(src, src_mask, src_key_padding_mask, is_causal=is_causal))
         return _feedforward_half(self, x)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_script(self, patched=False)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
@@ -53,6 +63,9 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        if is_fx_leaf(self, tgt):
+            masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
+            return call_as_fx_leaf(self, tgt, memory, *masks, tgt_is_causal, memory_is_causal)
         own = (tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         cross = (memory, memory_mask, memory_key_padding_mask, memory_is_causal)
         if self.norm_first:
@@ -63,6 +76,32 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
             x = self.norm2(x + self._mha_block(x, *cross))
         return _feedforward_half(self, x)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_script(self, patched=False)
+
+
+@dataclass(frozen=True)
+class TorchLayerBlock:
+    """One of torch's two layers, patched."""
+
+    forward: Callable[..., Tensor]
+    input: str  # the name of its first argument
+    method: str = "forward"
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        return _obstacle(module)
+
+    def run(self, module: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        """Where no layer could be fused, torch's whole `forward` runs, with its fast path."""
+        x = args[0] if args else kwargs.get(self.input)
+        if not isinstance(x, Tensor) or wants_stock_code(patched=True):
+            return original(module, *args, **kwargs)
+        if obstacle := device_obstacle("feedforward", x, x.dtype, patched=True, load=True):
+            out = original(module, *args, **kwargs)
+            note_unfused(module, obstacle, _obstacle)
+            return out
+        return self.forward(module, *args, **kwargs)
+
 
 def _additive(mask: Tensor | None, src: Tensor) -> Tensor | None:
     """torch's layer hands its attention additive masks too, which keeps that on scaled_dot_product_attention."""
@@ -71,20 +110,26 @@ def _additive(mask: Tensor | None, src: Tensor) -> Tensor | None:
     return torch.zeros_like(mask, dtype=src.dtype).masked_fill_(mask, -torch.inf)
 
 
-def block_of(layer: Any) -> FeedForwardBlock:
+def _block_of(layer: Any) -> FeedForwardBlock:
     return _BLOCKS[isinstance(layer, nn.TransformerDecoderLayer), bool(layer.norm_first)]
 
 
-def override_obstacle(layer: nn.Module) -> str | None:
+def _obstacle(layer: nn.Module) -> str | None:
+    return _override_obstacle(layer) or _block_of(layer).obstacle(layer)
+
+
+def _override_obstacle(layer: nn.Module) -> str | None:
     return None if definer(layer, "_ff_block") in (ENCODER_LAYER, DECODER_LAYER) else "`_ff_block` is overridden"
 
 
 def _feedforward_half(layer: Any, x: Tensor) -> Tensor:
-    block = block_of(layer)
-    if obstacle := override_obstacle(layer):
-        warn_unfused(layer, obstacle)
-    elif (out := block.try_fused(layer, x)) is not None:
-        return out
+    if obstacle := _override_obstacle(layer):
+        note_unfused(layer, obstacle, _obstacle)
+        return _unfused_half(layer, x)
+    return _block_of(layer).run(layer, _unfused_half, x)
+
+
+def _unfused_half(layer: Any, x: Tensor) -> Tensor:
     # Not torch's whole forward: its inference fast path reads the weights directly, and would ignore a LoRA.
-    norm = getattr(layer, str(block.norm))
+    norm = getattr(layer, str(_block_of(layer).norm))
     return x + layer._ff_block(norm(x)) if layer.norm_first else norm(x + layer._ff_block(x))

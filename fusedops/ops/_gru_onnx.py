@@ -57,9 +57,17 @@ def gru_layer(input: Tensor, hx: Tensor, *arguments: Any) -> tuple[Tensor, Tenso
     if batch_sizes is None:
         out, h_n = _node([input, w_ih, w_hh, bias, None, hx], attributes)
         return out.transpose(1, 2).flatten(2), h_n
+    if torch.jit.is_tracing() and was_packed_in_trace(batch_sizes):
+        attributes["hidden_size"] = int(hx.shape[2])
+        return _TracedPackedNode.apply(attributes, input, w_ih, w_hh, bias, batch_sizes, hx)
     present = torch.arange(hx.shape[1], device=input.device) < batch_sizes.to(input.device)[:, None]  # [steps, N]
     out, h_n = _node([_padded(input, present), w_ih, w_hh, bias, present.sum(0).int(), hx], attributes)
     return out.transpose(1, 2).flatten(2)[present], h_n
+
+
+def was_packed_in_trace(batch_sizes: Tensor) -> bool:
+    """Whether the model that the TorchScript exporter is tracing packed these sequences itself."""
+    return torch._C._get_value_trace(batch_sizes).node().kind() == "aten::_pack_padded_sequence"  # type: ignore[attr-defined]
 
 
 def _update_first(blocks: Tensor | None) -> Tensor | None:
@@ -112,3 +120,22 @@ class _TracedNode(torch.autograd.Function):
 
         values = [torch.onnx.symbolic_opset9.unused(graph) if value is None else value for value in inputs]
         return graph.op("GRU", *values, outputs=2, **{typed(name, value): value for name, value in attributes.items()})
+
+
+class _TracedPackedNode(torch.autograd.Function):
+    """The TorchScript exporter cannot pack. It cancels a packing against the padding that follows, provided that only
+    recurrent nodes lie between, each given the packed rows and `batch_sizes`, and reshaped in just this way.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, attributes: dict[str, Any], rows: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        hx = others[-1]
+        return rows.new_zeros(rows.shape[0], hx.shape[0] * hx.shape[2]), torch.zeros_like(hx)
+
+    @staticmethod
+    def symbolic(graph: Any, attributes: dict[str, Any], *inputs: Any) -> Any:
+        out, h_n = _TracedNode.symbolic(graph, attributes, *inputs)
+        if attributes["direction"] == "forward":
+            return torch.onnx.symbolic_helper._squeeze_helper(graph, out, [1]), h_n
+        sizes = graph.op("Constant", value_t=torch.tensor([0, 0, -1]))
+        return graph.op("Reshape", graph.op("Transpose", out, perm_i=[0, 2, 1, 3]), sizes), h_n

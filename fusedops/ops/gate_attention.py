@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.ops._builtin import builtin, formula_rule, uses_formula
+from fusedops.ops._inference_tensors import savable
 
 
 def formula(
@@ -36,23 +37,27 @@ def formula(
     q = F.linear(query, query_weight, query_bias)
     k = F.linear(source, key_weight, key_bias)
     v = F.linear(source, value_weight, value_bias)
-    attended = attend(q, k, v, (*score_masks, *score_biases), num_heads)
+    q, k, v = (split_heads(x, num_heads) for x in (q, k, v))
+    attended = attend(q / math.sqrt(q.shape[-1]), k, v, (*score_masks, *score_biases)).flatten(-2)
     if gate_weight is not None:
         attended = attended * F.linear(query, gate_weight, gate_bias).sigmoid()
     return F.linear(attended, out_weight, out_bias)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], num_heads: int) -> Tensor:
-    """The formula between the projections: q and the result are [..., R, H * C], and k and v are [..., K, H * C]."""
-    head_width = q.shape[-1] // num_heads
-    q, k, v = (x.unflatten(-1, (num_heads, head_width)).transpose(-2, -3) for x in (q, k, v))
-    scores = (q / math.sqrt(head_width)) @ k.transpose(-1, -2)
+def split_heads(x: Tensor, num_heads: int) -> Tensor:
+    """[..., R, H * C] as [..., H, R, C]."""
+    return x.unflatten(-1, (num_heads, x.shape[-1] // num_heads)).transpose(-2, -3)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor]) -> Tensor:
+    """From q [..., H, R, C], already scaled, and k and v [..., H, K, C], to [..., R, H, C]."""
+    scores = q @ k.transpose(-1, -2)
     for bias in biases:
         scores = scores + (torch.where(bias, 0.0, -math.inf).to(scores.dtype) if bias.dtype == torch.bool else bias)
     # A row with no visible key attends to nothing. It is cleared before the softmax too, so no NaN meets a gradient.
     blind = (scores == -math.inf).all(-1, keepdim=True)
     attention = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
-    return (attention.to(v.dtype) @ v).transpose(-2, -3).flatten(-2)
+    return (attention.to(v.dtype) @ v).transpose(-2, -3)
 
 
 def _infer(
@@ -96,13 +101,15 @@ def gate_attention(
     **parameters: Tensor | None,
 ) -> Tensor:
     """The operator on weights in `nn.Linear`'s layout, which `parameters` names as `formula` does."""
+    given = (query, None if key is query else key, *map(parameters.get, _PARAMETERS))
+    tensors = savable((*given, *score_biases))
     # Either list can have gradients, but only as a whole: kept apart, a padding mask costs none.
     masks: list[Tensor] = []
     biases: list[Tensor] = []
-    for bias in score_biases:
+    for bias in tensors[len(given) :]:
         (biases if bias.requires_grad else masks).append(bias)
     run: Callable[..., Tensor] = formula if uses_formula(query) else _ops.gate_attention
-    return run(query, None if key is query else key, *map(parameters.get, _PARAMETERS), masks, biases, num_heads)
+    return run(*tensors[: len(given)], masks, biases, num_heads)
 
 
 def fused_gate_attention(
@@ -227,12 +234,16 @@ def _checked(name: str, given: Tensor | None, query: Tensor, *ellipsis: str, **s
     return tensor
 
 
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and not any(size != 1 and size != full for size, full in pairs)
+
+
 def _checked_bias(name: str, given: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
     bias = _tensor_beside(name, given, query)
     if not (bias.is_floating_point() or bias.dtype == torch.bool):
         raise TypeError(f"fused_gate_attention: {name} must be floating-point or bool, got {bias.dtype}")
-    pairs = zip(bias.shape[::-1], scores[::-1], strict=False)
-    if bias.dim() > len(scores) or any(size != 1 and size != full for size, full in pairs):
+    if not broadcasts(bias.shape, scores):
         raise ValueError(
             f"fused_gate_attention: {name} must broadcast to the scores' shape {list(scores)}, got {list(bias.shape)}"
         )

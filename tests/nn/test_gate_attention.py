@@ -9,6 +9,7 @@ from torch import nn
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
+from tests.nn.folding import named
 from tests.nn.models import esmfold
 from tests.op_calls import RecordCalls
 
@@ -93,8 +94,8 @@ def test_wrong_arguments():
         layer(q_x, q_x)
     with pytest.raises(TypeError, match="biases must be a list of tensors"):
         layer(q_x, kv_x, sample(4, 7))
-    with pytest.raises(TypeError, match="`flash_mask` is not supported"):
-        layer(q_x, kv_x, use_flash=True, flash_mask=torch.ones(7))
+    with pytest.raises(TypeError, match="`n_queries` is not supported"):
+        layer(q_x, kv_x, n_queries=2)
     with pytest.raises(RuntimeError, match=r"must broadcast to the scores' shape \[3, 4, 7\], got \[4, 8\]"):
         layer(q_x, kv_x, [sample(4, 8)])
 
@@ -111,14 +112,6 @@ def test_a_patched_class_keeps_its_meaning_of_other_arguments(options, reason):
     with pytest.warns(UserWarning, match=reason):
         inputs = sample(4, C_Q), sample(7, C_KV)
         assert_matches(patched_copy(theirs), theirs, *inputs, calls={"gate_attention": 0}, **options)
-
-
-def named(module_name, cls):
-    """Gives a class the full name of one from a library that the tests do not install."""
-    cls.__module__, cls.__qualname__ = module_name, cls.__name__
-    for function in filter(callable, vars(cls).values()):
-        function.__module__ = module_name
-    return cls
 
 
 def test_patches_a_class_with_protenixs_interface():

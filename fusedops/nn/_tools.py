@@ -1,0 +1,75 @@
+"""torch's tools that trace, count, convert or differentiate a model, and cannot see through a fused operator."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from fusedops.runtime.torch_private import forward_mode_active
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def traced_as_constant(function: F) -> F:
+    """Dynamo then calls it while tracing, with no graph break, and keeps the result.
+
+    torch.compiler.assume_constant_result sets the same mark, but takes seconds to import Dynamo first.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def wants_stock_code(patched: bool) -> bool:
+    """Whether the call is being recorded for a runtime without fusedops, as libtorch is for a model's jit trace."""
+    return is_exporting_to_onnx() or (patched and torch.jit.is_tracing())
+
+
+def tool_obstacle() -> str | None:
+    if forward_mode_active():
+        return "the kernels have no forward-mode derivative"
+    if not is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
+        # torch's counter and those modelled on it take an op that they do not know for free.
+        for mode in _get_current_dispatch_mode_stack():
+            if "Flop" in type(mode).__name__:
+                return "FLOPs are being counted"
+    return None
+
+
+def needs_whole_graph() -> bool:
+    """Whether torch.export or `torch.compile(fullgraph=True)` is tracing."""
+    return torch.compiler.is_exporting() or (is_dynamo_compiling() and _dynamo_forbids_breaks())
+
+
+@traced_as_constant
+def _dynamo_forbids_breaks() -> bool:
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return bool(translator.one_graph)
+
+
+def is_fx_leaf(module: nn.Module, x: Any) -> bool:
+    """Whether torch.fx is tracing a model around `module`, whose input is `x`."""
+    return isinstance(x, torch.fx.Proxy) and getattr(x.tracer, "root", module) is not module
+
+
+def call_as_fx_leaf(module: nn.Module, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Records one call of the whole module, as torch.fx does for torch's own layers."""
+    return x.tracer.create_proxy("call_module", x.tracer.path_of_module(module), (x, *args), kwargs)
+
+
+def refuse_script(module: nn.Module, patched: bool) -> NoReturn:
+    """For `__prepare_scriptable__`: TorchScript's own error would name some detail of our code."""
+    name = type(module).__name__
+    if patched:
+        raise RuntimeError(f"torch.jit.script cannot compile a patched {name}: call fusedops.unpatch(model) first")
+    raise RuntimeError(
+        f"torch.jit.script cannot compile fusedops' {name}, and fusedops.unpatch leaves such layers in place: "
+        "use torch.export or torch.jit.trace, or load its state_dict into the class that it replaces"
+    )
