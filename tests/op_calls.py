@@ -1,7 +1,9 @@
 """Shows which of our operators really ran."""
 
+import contextlib
 from dataclasses import dataclass
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -30,3 +32,12 @@ class RecordCalls(TorchDispatchMode):
         """The number of forward calls of the operators whose names start with `name`."""
         names = [call.op._opname for call in self.calls]
         return sum(found.startswith(name) and "grad" not in found for found in names)
+
+
+@contextlib.contextmanager
+def profiled_calls():
+    """Fills a list, on leaving, with the profiler's events for our ops. Unlike a mode, it changes no call's path."""
+    events = []
+    with torch.autograd.profiler.profile() as profile:
+        yield events
+    events.extend(event for event in profile.function_events if "fusedops" in event.name)

@@ -45,7 +45,7 @@ class Case:
     flat_weights: bool = False
     # Keywords that turn dropout on.
     dropout: Mapping | None = None
-    # Where the derivative jumps, a 16-bit rounding can land on either side, so those gradients are not compared.
+    # Where the derivative jumps, a 16-bit rounding can land on either side, so those gradients are compared by norm.
     has_kink: Callable[[dict], bool] = field(default=lambda arguments: False)
 
     def arguments(self, device="cpu", dtype=torch.float64, **options):

@@ -60,7 +60,10 @@ def _largest(tensor):
 
 
 def assert_as_accurate_as_torch(case, arguments, *, factor=2, ulps=4, autocast=False, only=None):
-    """Against float64, our error is at most `factor` times the unfused code's, plus `ulps` units in the last place."""
+    """Against float64, our error is at most `factor` times the unfused code's, plus `ulps` units in the last place.
+
+    Each tensor is measured against its own size, so a small gradient is held as closely as a large one.
+    """
     in_context = torch.autocast(arguments[case.data].device.type, torch.bfloat16, enabled=autocast)
     got = results(in_context(case.function), arguments)
     unfused = results(in_context(case.reference), arguments)
@@ -69,15 +72,15 @@ def assert_as_accurate_as_torch(case, arguments, *, factor=2, ulps=4, autocast=F
     if dtype == torch.float64:
         assert_same(got, exact)
         return
-    if dtype.itemsize == 2 and case.has_kink(arguments):
-        only = ["out"]
     for name in only or exact:
         assert (got[name].shape, got[name].dtype) == (unfused[name].shape, unfused[name].dtype), name
+        # Rounding puts a few elements on the wrong side of a kink, and not the same few in each implementation.
+        by_norm = name != "out" and dtype.itemsize == 2 and case.has_kink(arguments)
+        size = torch.linalg.vector_norm if by_norm else _largest
         usable = unfused[name].isfinite()
-        error = _largest((got[name] - exact[name])[usable])
-        torch_error = _largest((unfused[name] - exact[name])[usable])
-        # A gradient that is zero in theory is what rounding leaves of terms the size of the upstream gradient.
-        last_place = torch.finfo(dtype).eps / 2 * max(_largest(exact[name]), 1.0)
+        error, torch_error = (size((values[name] - exact[name])[usable]) for values in (got, unfused))
+        # Below the smallest normal number, the last place stops shrinking.
+        last_place = torch.finfo(dtype).eps / 2 * max(size(exact[name]), torch.finfo(dtype).smallest_normal)
         bound = factor * torch_error + ulps * last_place
         assert error <= bound, f"{name}: error {error:.3g}, torch's {torch_error:.3g}, allowed {bound:.3g}"
 

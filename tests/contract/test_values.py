@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,16 +16,20 @@ from tests.contract.checks import (
     results,
 )
 from tests.golden_files import TOLERANCE, load_golden
-from tests.op_calls import RecordCalls
+from tests.op_calls import RecordCalls, profiled_calls
 
 
-def test_golden_file(case, golden_path, device):
+@pytest.mark.parametrize("path", ["eager", "dispatcher"])
+def test_golden_file(case, golden_path, path, device):
+    """A plain eager call skips a trip through the dispatcher, which any mode makes it take."""
     golden = load_golden(golden_path)
     inputs = convert(golden.inputs, device)
-    with RecordCalls() as record:
+    with profiled_calls() as calls, RecordCalls() if path == "dispatcher" else contextlib.nullcontext():
         out = case.function(**case.from_golden(inputs | golden.attrs))
         grads = gradients(out, inputs, golden.grad_out.to(device))
-    assert len(record.calls) >= 2, "a kernel must run in each direction"
+    assert {"grad" in call.name for call in calls} == {False, True}, "a kernel must run in each direction"
+    # The short path enters the autograd Function before the op, and the long one from inside it.
+    assert (calls[0].cpu_parent is not None) == (path == "eager")
     torch.testing.assert_close(out.cpu(), golden.out, **TOLERANCE)
     torch.testing.assert_close({name: grads[name].cpu() for name in golden.grads}, golden.grads, **TOLERANCE)
 

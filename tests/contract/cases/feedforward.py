@@ -84,6 +84,7 @@ CASES = [
             "post": {},
             "pre": {"pre_layer_norm": True, "activation": "silu", "linear_layout": True},
             "bare": {"layer_norm": False, "add_residual": False, "biases": False, "activation": "gelu_tanh"},
+            "relu": {"activation": "relu"},
         },
         sizes=SIZES,
         data="x",

@@ -150,6 +150,7 @@ CASES = [
             Mistake(lambda a: {"gate_activation": ""}, r"gru: .*`gate_activation` must be one of .*got ''"),
         ],
         golden="gru",
+        has_kink=lambda arguments: "relu" in (arguments.get("activation"), arguments.get("gate_activation")),
     ),
     Case(
         name="gru_layer",
