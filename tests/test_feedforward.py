@@ -148,6 +148,49 @@ def test_the_backward_pass_rebuilds_the_very_activations(activation, dtype, devi
         assert_identical(fused_feedforward(**arguments), out)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_second_product_is_rounded_after_its_bias(rows, dtype, device):
+    tiny = torch.finfo(dtype).eps / 4
+    tensors = (torch.tensor([1, tiny]).repeat(rows, 1), torch.eye(2), torch.ones(2, 2), torch.zeros(2), -torch.ones(2))
+    out = fused_feedforward(*(tensor.to(device, dtype) for tensor in tensors), training=False, **BARE)
+    assert out.tolist() == [[tiny, tiny]] * rows
+
+
+def post_norm_of_block(x, shift, scale):
+    zeros = x.new_zeros(x.shape[-1], 1)
+    return fused_feedforward(x, zeros, zeros.T, linear2_bias=shift, ln2_scale=scale, training=False)
+
+
+def post_norm_of_shards(x, shift, scale):
+    return torch.ops.fusedops.dropout_add_norm(torch.zeros_like(x), shift, x, scale, ln=True)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("post_norm", [post_norm_of_block, post_norm_of_shards])
+def test_both_passes_normalise_the_same_sum(post_norm, dtype, device):
+    """Beside a large residual the sum loses digits. For one row, the scale's gradient is the backward's normal row."""
+    x = (torch.randn(1, 40) + 1 / torch.finfo(dtype).eps).to(device, dtype)
+    shift = torch.randn(40).to(device, dtype)
+    scale = torch.ones_like(shift, requires_grad=True)
+    out = post_norm(x, shift, scale)
+    out.sum().backward()
+    assert_identical(scale.grad, out[0])
+    with torch.no_grad():
+        assert_identical(post_norm(x, shift, scale), out)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("variant", CASE.variants)
+def test_relu_gradients_of_a_whole_layer(variant, dtype, device):
+    """Among this many units, some always lie within a rounding of the kink."""
+    options = CASE.variants[variant] | {"activation": "relu", "biases": True}
+    assert_as_accurate_as_torch(
+        CASE, CASE.arguments(device, dtype, batch=1, length=96, width=64, hidden=256, **options)
+    )
+
+
 @pytest.mark.parametrize("shape", [(8,), (5, 8), (2, 1, 3, 2, 8)])
 def test_any_rank(shape):
     arguments = CASE.arguments() | {"x": torch.randn(shape, dtype=torch.float64, requires_grad=True)}

@@ -88,6 +88,8 @@ void add_norm_as(const AddNormArgs& args) {
   const WideRow<T> bias(args.bias);
   const WideRow<T> scale(args.norm.scale);
   const WideRow<T> shift(args.norm.shift);
+  const bool sum_is_input = !args.bias && !args.residual && args.dropout.scale == 1;
+  const DType sum_dtype = !sum_is_input && args.input.dtype == args.out.dtype ? args.out.dtype : kDTypeOf<T>;
   parallel_workers(blocks.workers, [&](int worker) {
     const Staged<T> inputs(args.input, blocks);
     const Staged<T> residuals(args.residual, blocks);
@@ -108,6 +110,7 @@ void add_norm_as(const AddNormArgs& args) {
                 sum.at<T>(row), cols);
       }
       if (args.norm.enabled) {
+        round_in_place(sum, sum_dtype);
         const Normalizers<T> normalizers(sum, args.norm.epsilon);
         for (int64_t row = 0; row < rows.size(); ++row) {
           normalize_row(sum.at<T>(row), scale.data(), shift.data(), normalizers[row], out.at<T>(row), cols);

@@ -58,8 +58,8 @@ void forward(const Mlp& whole, const Matrix& y) {
       }
       activate_block<T>({mlp.activation, mlp.dropout, strip.row, strip.col, strip.sums, strip.sums});
     };
-    gemm(mlp.a, mlp.w1, hidden, {false, mlp.bias, epilogue, {mlp.product}});
-    gemm(hidden, mlp.w2, y.row_range(first, rows));
+    gemm(mlp.a, mlp.w1, hidden, {false, mlp.bias1, epilogue, {mlp.product}});
+    gemm(hidden, mlp.w2, y.row_range(first, rows), {false, mlp.bias2});
   }
 }
 

@@ -40,12 +40,12 @@ struct Block {
         residual(add_residual ? input : Matrix{}),
         norm1(checked_norm("ln1", ln1, ln1_scale, ln1_bias, ln1_epsilon, dtype)),
         norm2(checked_norm("ln2", ln2, ln2_scale, ln2_bias, ln2_epsilon, dtype)),
-        bias2(matrix_of(bias2)),
         dropout2(checked_dropout("dropout2_rate", rate2, scale2, seed, 1)),
         mlp{input,
             matrix_of(w1),
             matrix_of(w2),
             matrix_of(bias1),
+            matrix_of(bias2),
             checked_activation(activation),
             checked_dropout("dropout1_rate", rate1, scale1, seed, 0),
             {}} {
@@ -76,7 +76,6 @@ struct Block {
   Matrix residual;
   LayerNorm norm1;
   LayerNorm norm2;
-  Matrix bias2;
   Dropout dropout2;
   Mlp mlp;
 };
@@ -103,9 +102,8 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> forward(FEEDFORWARD_TENSORS, 
   // The second product lands where the row kernel's result will, or else on its own input, which is spent by then.
   const Tensor y = block.stream_dtype == block.dtype ? sum.value_or(out) : *a;
   run(x, block.mlp, matrix_of(y));
-  if (y.get() != out.get() || bias2 || !block.y_is_unmasked() || add_residual || ln2) {
-    run(AddNormArgs{matrix_of(y), block.bias2, block.dropout2, block.residual, block.norm2, matrix_of(sum),
-                    matrix_of(out)});
+  if (y.get() != out.get() || !block.y_is_unmasked() || add_residual || ln2) {
+    run(AddNormArgs{matrix_of(y), {}, block.dropout2, block.residual, block.norm2, matrix_of(sum), matrix_of(out)});
   }
   return {out, product, sum};
 }

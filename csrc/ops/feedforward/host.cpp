@@ -89,11 +89,11 @@ void run(const Tensor& like, const Mlp& mlp, const Matrix& y) {
   const Tensor memory = allocate(like, {mlp.a.rows, mlp.w1.cols}, mlp.w1.dtype);
   const Matrix hidden = matrix_of(memory);
   const Matrix product = mlp.product ? mlp.product : hidden;
-  matmul(like, mlp.a, mlp.w1, product, {false, mlp.bias});
+  matmul(like, mlp.a, mlp.w1, product, {false, mlp.bias1});
   if (!is_empty(hidden)) {
     activate({product, mlp.activation, mlp.dropout, hidden}, current_stream());
   }
-  matmul(like, hidden, mlp.w2, y);
+  matmul(like, hidden, mlp.w2, y, {false, mlp.bias2});
 }
 
 void run(const Tensor& like, const Mlp& mlp, const MlpGrads& grads) {

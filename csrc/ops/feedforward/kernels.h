@@ -1,7 +1,7 @@
 // The feed-forward's row kernels: everything but its matrix products. csrc/cpu and csrc/cuda each implement them.
 //
 //   forward    a = add_norm(x)          product = a @ w1 + bias1     hidden = activate(product)
-//              y = hidden @ w2          out = add_norm(y, residual = x)
+//              y = hidden @ w2 + bias2      out = add_norm(y, residual = x)
 //   backward   the same in reverse. Only `product` and the layer norm's input are kept; the rest is recomputed.
 //
 // Every matrix has at least one row and one column, and contiguous rows that follow each other with no gap, at any
@@ -41,6 +41,7 @@ struct LayerNorm {
 
 // sum = residual + dropout(input + bias), and out = norm(sum), or sum if the norm is not enabled. With nothing but
 // `input` and `out` it converts a dtype. The variance is taken about the mean, never as E[v^2] - E[v]^2.
+// Where `input` and `out` share a dtype, the norm must read the sum rounded to it, as the backward pass will.
 struct AddNormArgs {
   Matrix input;  // T or Acc
   Matrix bias;   // optional, T or Acc

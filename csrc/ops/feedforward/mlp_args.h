@@ -1,5 +1,5 @@
-// The middle of the feed-forward: y = dropout(activation(a @ w1 + bias)) @ w2. Every matrix has the weights' dtype, and
-// any size may be 0. The weights and their gradients may be transposed.
+// The middle of the feed-forward: y = dropout(activation(a @ w1 + bias1)) @ w2 + bias2. Every matrix has the weights'
+// dtype, and any size may be 0. The weights and their gradients may be transposed.
 #pragma once
 
 #include "ops/feedforward/kernels.h"
@@ -7,13 +7,14 @@
 namespace fusedops::feedforward {
 
 struct Mlp {
-  Matrix a;     // [R, D]; in the backward pass, only read for grad_w1
-  Matrix w1;    // [D, F]
-  Matrix w2;    // [F, D]
-  Matrix bias;  // [1, F], optional
+  Matrix a;      // [R, D]; in the backward pass, only read for grad_w1
+  Matrix w1;     // [D, F]
+  Matrix w2;     // [F, D]
+  Matrix bias1;  // [1, F], optional
+  Matrix bias2;  // [1, D], optional
   Activation activation;
   Dropout dropout;
-  // [R, F]: a @ w1 + bias, kept for the backward pass and optional in the forward pass. It is rounded once, after the
+  // [R, F]: a @ w1 + bias1, kept for the backward pass and optional in the forward pass. It is rounded once, after the
   // bias, and both passes activate the rounded value: they must agree on which side of a kink it lies.
   Matrix product;
 
@@ -34,7 +35,7 @@ struct MlpGrads {
   bool accumulate_a = false;  // adds to what grad_a holds
   Matrix grad_w1;
   Matrix grad_w2;
-  Matrix grad_bias;
+  Matrix grad_bias;  // of bias1
 
   bool need_grad_product() const { return grad_a || grad_w1 || grad_bias; }
 };
