@@ -39,6 +39,41 @@ def test_relu_has_no_slope_at_zero(device):
     assert not input.grad.any()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("gate", "origin_mode"), [(0, False), (0, True), (1, True)], ids=["new", "kept", "reset"])
+@pytest.mark.parametrize("length", [2, 60])
+def test_a_gate_left_ajar_passes_a_gradient(length, gate, origin_mode, dtype, device):
+    """Either half type rounds sigmoid(9) to 1, but the state is carried in float32 and does feel the rest."""
+    arguments = GRU.arguments(device, dtype, batch=2, length=length, width=12, origin_mode=origin_mode)
+    arguments["input"].detach().split(12, 1)[gate].fill_(9)
+    arguments["bias"].detach().split(12, 1)[gate].zero_()
+    arguments["weight"].detach().div_(4)
+    loss_scale = 256  # keeps these gradients out of float16's subnormal numbers
+    got = results(lambda **given: fusedops.gru(**given) * loss_scale, arguments)
+    exact = results(lambda **given: GRU.reference(**given) * loss_scale, convert(arguments, dtype=torch.float64))
+    for got_block, exact_block in zip(got["bias"].split(12, 1), exact["bias"].split(12, 1), strict=True):
+        assert (got_block - exact_block).norm() < 8 * torch.finfo(dtype).eps * exact_block.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("reset_after", [False, True])
+@pytest.mark.parametrize("width", [2, 520])
+def test_recurrent_product_is_rounded_after_its_bias(width, reset_after, dtype, device):
+    """With the reset gate open and the update gate shut, a step gives tanh((1 + tiny) - 1)."""
+    tiny = torch.finfo(dtype).eps / 4
+    hx = torch.zeros(1, 1, width)
+    hx[..., :2] = torch.tensor([1, tiny])
+    arguments = {
+        "input": torch.zeros(1, 1, 1),
+        "hx": hx,
+        "weight_ih": torch.zeros(3 * width, 1),
+        "weight_hh": torch.ones(3 * width, width),
+        "bias_hh": torch.tensor([50.0, -50.0, -1.0]).repeat_interleave(width),
+    }
+    out = LAYER.function(**convert(arguments, device, dtype), batch_sizes=None, reset_after=reset_after)
+    assert out.unique().tolist() == [tiny]
+
+
 @each_cell
 @pytest.mark.parametrize("length", [0, 1, 4])
 def test_formula(case, options, length):

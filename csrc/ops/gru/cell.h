@@ -37,6 +37,13 @@ FUSEDOPS_GRU_INLINE V activation_grad(Activation activation, V y, V grad) {
   return activation == Activation::kRelu ? (y <= V{} ? V{} : grad) : grad;
 }
 
+// A gate as the backward pass needs it.
+template <typename V>
+struct SavedGate {
+  V value;
+  V complement;  // 1 - value
+};
+
 template <typename V>
 struct Blocks {
   V reset;
@@ -101,8 +108,8 @@ class Row {
     const V update = activate<Lanes>(cell_.gate_activation, x.projected.update + x.bias.update + product.update);
     const V inner = cell_.reset_after ? product.candidate + x.bias.candidate : reset * state;
     if (saved_) {
-      lanes.store(saved_ + starts_.reset, reset);
-      lanes.store(saved_ + starts_.update, update);
+      lanes.store(saved_ + starts_.reset, to_saved(reset));
+      lanes.store(saved_ + starts_.update, to_saved(update));
       lanes.store(saved_ + kInnerBlock * width_, inner);
     }
     return {update, inner, reset * inner};
@@ -132,20 +139,22 @@ class Row {
   // passes through no product. The gradients of the products go to `operand`: all three if reset_after, else u and c.
   template <typename Lanes, typename V, typename W>
   FUSEDOPS_GRU_INLINE V blend_grad(Lanes lanes, const Record<V>& saved, V carried, W* operand) const {
-    const Blocks<V>& gates = saved.gates;
+    const SavedGate<V> reset = from_saved(saved.gates.reset);
+    const SavedGate<V> update = from_saved(saved.gates.update);
+    const V candidate = saved.gates.candidate;
     const V grad = carried + saved.grad_out;
-    const V through_update = grad * gates.update;
-    const V through_complement = grad * (1 - gates.update);
-    const V gap = cell_.update_keeps ? saved.previous - gates.candidate : gates.candidate - saved.previous;
+    const V through_update = grad * update.value;
+    const V through_complement = grad * update.complement;
+    const V gap = cell_.update_keeps ? saved.previous - candidate : candidate - saved.previous;
     const V grad_candidate =
-        activation_grad(cell_.activation, gates.candidate, cell_.update_keeps ? through_complement : through_update);
-    write_gate_grad(lanes, starts_.update, gates.update, grad * gap, operand);
+        activation_grad(cell_.activation, candidate, cell_.update_keeps ? through_complement : through_update);
+    write_gate_grad(lanes, starts_.update, update, grad * gap, operand);
     lanes.store(projected_ + starts_.candidate, grad_candidate);
     if (cell_.reset_after) {
-      write_gate_grad(lanes, starts_.reset, gates.reset, grad_candidate * saved.inner, operand);
-      lanes.store(operand + starts_.candidate, grad_candidate * gates.reset);
+      write_gate_grad(lanes, starts_.reset, reset, grad_candidate * saved.inner, operand);
+      lanes.store(operand + starts_.candidate, grad_candidate * reset.value);
       if (grad_inner_) {
-        lanes.store(grad_inner_, grad_candidate * gates.reset);
+        lanes.store(grad_inner_, grad_candidate * reset.value);
       }
     } else {
       lanes.store(operand + starts_.candidate, grad_candidate);
@@ -156,14 +165,37 @@ class Row {
   // Takes the gradient of r * h, and returns h's share of it. The gradient of r's product goes to `operand`.
   template <typename Lanes, typename V, typename W>
   FUSEDOPS_GRU_INLINE V reset_grad(Lanes lanes, const Record<V>& saved, V grad_inner, W* operand) const {
-    write_gate_grad(lanes, starts_.reset, saved.gates.reset, grad_inner * saved.previous, operand);
-    return grad_inner * saved.gates.reset;
+    const SavedGate<V> reset = from_saved(saved.gates.reset);
+    write_gate_grad(lanes, starts_.reset, reset, grad_inner * saved.previous, operand);
+    return grad_inner * reset.value;
   }
 
  private:
+  // A half type would round a gate of 0.999 to 1, and the backward pass would find shut what the forward pass left
+  // ajar. So a sigmoid between 1/2 and 1 is saved as gate - 1, which keeps its digits and is known by its sign.
+  FUSEDOPS_GRU_INLINE bool folds_gates() const {
+    return sizeof(S) == 2 && cell_.gate_activation == Activation::kSigmoid;
+  }
+
+  template <typename V>
+  FUSEDOPS_GRU_INLINE V to_saved(V gate) const {
+    return folds_gates() ? (gate + gate > 1 ? (gate < 1 ? gate - 1 : gate) : gate) : gate;
+  }
+
+  template <typename V>
+  FUSEDOPS_GRU_INLINE SavedGate<V> from_saved(V saved) const {
+    if (folds_gates()) {
+      return {saved < V{} ? 1 + saved : saved, saved < V{} ? -saved : 1 - saved};
+    }
+    return {saved, 1 - saved};
+  }
+
   template <typename Lanes, typename V, typename W>
-  FUSEDOPS_GRU_INLINE void write_gate_grad(Lanes lanes, int64_t start, V gate, V grad_gate, W* operand) const {
-    const V grad = activation_grad(cell_.gate_activation, gate, grad_gate);
+  FUSEDOPS_GRU_INLINE void write_gate_grad(Lanes lanes, int64_t start, SavedGate<V> gate, V grad_gate,
+                                           W* operand) const {
+    const V grad = cell_.gate_activation == Activation::kSigmoid
+                       ? grad_gate * (gate.value * gate.complement)
+                       : activation_grad(cell_.gate_activation, gate.value, grad_gate);
     lanes.store(projected_ + start, grad);
     lanes.store(operand + start, grad);
   }

@@ -58,7 +58,7 @@ struct Schedule {
   }
 };
 
-// A row of `saved` has blocks of D: the two gates in the cell's order, then these.
+// A row of `saved` has blocks of D: the two gates in the cell's order and in the form of Row::to_saved, then these.
 inline constexpr int kCandidateBlock = 2;
 inline constexpr int kInnerBlock = 3;  // h @ W_c + b_c if reset_after, else r * h
 inline constexpr int kPreviousBlock = 4;

@@ -35,7 +35,12 @@ class Stepper {
  public:
   Stepper(const Tensor& like, const Recurrence& recurrence, const Walk& walk, const Schedule& schedule,
           const Workspace& workspace)
-      : like_(like), recurrence_(recurrence), walk_(walk), schedule_(schedule), workspace_(workspace) {}
+      : like_(like), recurrence_(recurrence), walk_(walk), schedule_(schedule), workspace_(workspace) {
+    // In torch's layout the bias belongs to the product, which a half type should round only once it has been added.
+    if (recurrence.cell.reset_first && size_of(recurrence.dtype) == 2) {
+      std::swap(product_bias_, walk_.bias);
+    }
+  }
 
   void run() const {
     run_stage(recurrence_, walk_, Stage::kStart, 0, workspace_);
@@ -66,11 +71,12 @@ class Stepper {
 
   void step_forward(int64_t step, const Workspace& active) const {
     if (recurrence_.cell.reset_after) {
-      matmul(like_, active.operand, whole_weight(), active.product);
+      matmul(like_, active.operand, whole_weight(), active.product, {false, product_bias_});
     } else {
-      matmul(like_, active.operand, walk_.gate_weight, gate_part(active.product));
+      matmul(like_, active.operand, walk_.gate_weight, gate_part(active.product), {false, gate_part(product_bias_)});
       run_stage(recurrence_, walk_, Stage::kReset, step, active);
-      matmul(like_, active.operand, walk_.candidate_weight, candidate_part(active.product));
+      matmul(like_, active.operand, walk_.candidate_weight, candidate_part(active.product),
+             {false, candidate_part(product_bias_)});
     }
     run_stage(recurrence_, walk_, Stage::kBlend, step, active);
   }
@@ -90,7 +96,8 @@ class Stepper {
 
   const Tensor& like_;
   const Recurrence& recurrence_;
-  const Walk& walk_;
+  Walk walk_;
+  Matrix product_bias_;
   const Schedule& schedule_;  // on the host
   const Workspace& workspace_;
 };
