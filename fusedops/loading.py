@@ -27,7 +27,7 @@ def load(
     is one argument. `only` picks ops by name. Raises BuildError or DeclarationError, and then registers nothing.
     """
     recipe = user_recipe(name, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)
-    return register_library(cache.build(recipe, verbose=verbose), only)
+    return register_library(cache.build(recipe, verbose=verbose), only, cache.earlier_builds(recipe))
 
 
 def load_inline(

@@ -131,10 +131,15 @@ def build(recipe: Recipe, *, verbose: bool = False, on_compile: Callable[[], Non
 
 
 def earlier_builds(recipe: Recipe) -> list[Path]:
-    """Libraries in the cache that any release made from the sources of `recipe`, as those are now."""
-    sources = {str(source): _digest(source.read_bytes()) for source in recipe.sources}
+    """The libraries that any release made from the sources of `recipe` and the user's headers, as those are now."""
     records = filter(None, map(_read_record, cache_dir().glob(recipe.name + _ENTRY_PATTERN[1:])))
-    return [library for library, inputs in records if sources.items() <= inputs.items()]
+    sources = {str(source): _digest(source.read_bytes()) for source in recipe.sources}
+    return [
+        library
+        for library, inputs in records
+        if sources.items() <= inputs.items()
+        and _is_intact(library, {path: digest for path, digest in inputs.items() if "/include/fusedops/" not in path})
+    ]
 
 
 @contextmanager
@@ -163,11 +168,12 @@ def _key(recipe: Recipe) -> list[object]:
 
 
 def _current(entry: Path) -> Path | None:
-    if not (record := _read_record(entry)):
-        return None
-    library, inputs = record
-    intact = _holds(library, library.stem) and all(_holds(Path(path), digest) for path, digest in inputs.items())
-    return library if intact else None
+    record = _read_record(entry)
+    return record[0] if record and _is_intact(*record) else None
+
+
+def _is_intact(library: Path, inputs: dict[str, str]) -> bool:
+    return _holds(library, library.stem) and all(_holds(Path(path), digest) for path, digest in inputs.items())
 
 
 def _read_record(entry: Path) -> tuple[Path, dict[str, str]] | None:

@@ -15,6 +15,8 @@ from fusedops.meta.wiring import wire_attrs, wire_inputs, wire_outputs
 AUTOCAST_POLICIES = ("lower", "float32")
 # `needs` travels as the bits of one integer. A list counts as one output.
 MAX_OUTPUTS = 62
+# The most that torch's dispatcher takes. runtime/schema.py lists those that the runtime adds.
+MAX_ARGUMENTS = 64
 
 
 def parse_library(statements: list[Statement]) -> dict[str, OpMeta]:
@@ -31,12 +33,29 @@ def parse_library(statements: list[Statement]) -> dict[str, OpMeta]:
     return {name: _parse_op(merged, name, None) for kind, name in merged if kind == KINDS[0]}
 
 
+def require_kernels(statements: list[Statement]) -> None:
+    for statement in merge_statements(statements).values():
+        if not statement.kernels:
+            with statement.blamed():
+                raise DeclarationError("it has no kernel: attach one with .Cpu<function>() or .Cuda<function>()")
+
+
+def _check_argument_count(op: OpMeta) -> None:
+    count = len(op.inputs) + len(op.attrs) + sum(slot.optional and slot.is_list for slot in op.inputs)
+    if count > (limit := MAX_ARGUMENTS - (3 if op.order else 2)):
+        raise DeclarationError(
+            f"it may have at most {limit} inputs and attributes, got {count}: torch allows an op {MAX_ARGUMENTS} "
+            "arguments, and fusedops takes the rest. An optional list counts twice; gather tensors with Vec"
+        )
+
+
 def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMeta | None) -> OpMeta:
     order = parent.order + 1 if parent else 0
     statement = merged[KINDS[order], name]
     with statement.blamed():
         op = _parse_grad_slots(statement, parent) if parent else _parse_forward_slots(statement)
         op = _parse_options(statement, op, parent)
+        _check_argument_count(op)
     for kernel in op.kernels:
         with statement.blamed(kernel):
             check_signature(op, kernel)

@@ -110,6 +110,8 @@ class Binder:
             return float(value)
         elif wanted is str and isinstance(value, str):
             return value
+        elif isinstance(value, torch.Tensor) and value.dim() == 0 and torch.jit.is_tracing():
+            return self._scalar(attr, value.item())  # there, a size is a tensor
         raise TypeError(f"{self.meta.name}: `{attr.name}` must be {attr.type}, got {type(value).__name__} {value!r}")
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops.meta import OpMeta
+from fusedops.runtime.tensor_checks import check_storage
 from fusedops.runtime.torch_private import OpOverload, without_key
 from fusedops.runtime.values import map_tensors
 
@@ -24,6 +25,8 @@ def autocast_kernel(meta: OpMeta, op: OpOverload, device_type: str) -> Callable[
         def cast(tensor: Tensor) -> Tensor:
             return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
+        if castable:
+            check_storage(meta, args)
         cast_args = list(args)
         for index in castable:
             slot = meta.inputs[index]

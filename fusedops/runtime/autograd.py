@@ -96,7 +96,6 @@ class AutogradKernel:
         self.kernel = kernel
         self.apply = _function_for(kernel).apply
         self.wiring = Wiring(kernel, None)
-        self.call_boxed = torch_private.boxed_caller(kernel.op)
 
     def from_dispatcher(self, keys: Any, *args: Any) -> Any:
         proceed = partial(self.kernel.op.redispatch, keys & AFTER_AUTOGRAD)
@@ -115,11 +114,11 @@ class AutogradKernel:
         kernel = self.kernel
         inputs = args[: kernel.input_count]
         if not nothing_precedes_autograd(flatten(inputs)[0] if kernel.has_lists else inputs):
-            return kernel.op(*args)
+            return kernel.for_this_call().op(*args)
         if torch.is_grad_enabled() and any_requires_grad(*inputs) and not autograd_is_skipped():
-            return self._record(self.call_boxed, args, True)
+            return self._record(kernel.call_below_autograd, args, True)
         with below_autograd():
-            return self.call_boxed(*args)
+            return kernel.call_below_autograd(*args)
 
     def _record(self, proceed: Callable[..., Any], args: Sequence[Any], recording: bool) -> Any:
         kernel, wiring = self.kernel, self.wiring

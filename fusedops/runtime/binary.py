@@ -6,6 +6,7 @@ import itertools
 import re
 import struct
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -63,11 +64,19 @@ def open_binary(path: Path) -> Binary:
         if content not in (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"):
             raise ValueError(f"{path} is not a fusedops plugin: it is not a shared library")
         content += file.read()
-    digest = hashlib.sha256(content).hexdigest()[:16]
+    digest = _digest(content)
     if digest not in _by_digest:
         _check_content(path, content)
         _by_digest[digest] = Binary(_link(path, content), digest)
     return _by_digest[digest]
+
+
+def digests_in_format_1(paths: Iterable[Path]) -> list[str]:
+    return [_digest(content) for content in map(Path.read_bytes, paths) if b"fusedops-plugin-format=1;" in content]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _check_content(path: Path, content: bytes) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from fusedops.runtime import torch_private
 from fusedops.runtime.kernel_op import KernelOp, contiguous_copy
+from fusedops.runtime.tensor_checks import check_storage, check_writable
 from fusedops.runtime.values import Value, as_result, flatten, map_tensors, tensors_of
 
 
@@ -17,7 +18,17 @@ def call_in_place(kernel: KernelOp, args: list[Any]) -> list[Value]:
     # torch.compile cannot functionalize an op that both mutates and returns a list.
     if _is_differentiated(args) or any(slot.is_list for slot in meta.returned_outputs):
         return _through_copies(kernel, args)
-    returned = kernel.returned_by_name(kernel.mutating(*args))
+    if torch_private.nothing_precedes_autograd(flatten(args[: kernel.input_count])[0]):
+        check_writable(meta, args)
+        _bump_versions(kernel, args)
+        with torch_private.below_autograd():
+            result = kernel.mutate_unchecked(*args)
+    else:
+        # Compiled code may hand the kernel copies, which would hide what the originals share.
+        if not torch.compiler.is_dynamo_compiling() and torch_private.is_tracing():
+            check_writable(meta, args)
+        result = kernel.mutating(*args)
+    returned = kernel.returned_by_name(result)
     return [returned.get(slot.name) for slot in meta.outputs]
 
 
@@ -45,15 +56,15 @@ def _is_differentiated(args: Sequence[Any]) -> bool:
 
 
 def _through_copies(kernel: KernelOp, args: Sequence[Any]) -> list[Value]:
-    meta, recording = kernel.meta, _is_recording(args)
-    written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
+    meta = kernel.meta
+    if not torch.compiler.is_dynamo_compiling():
+        check_storage(meta, args)
+        check_writable(meta, args, recording=_is_recording(args))
     # ctx.mark_dirty gives a wrong gradient for a compiled function's mutated input: work on copies, then copy_.
     read_later = {slot.name for slot in meta.grad.inputs} if meta.grad else set()
     read_later |= set(kernel.rule.tensors) if kernel.rule else set()
     copied = list(args)
-    for index in written:
-        for tensor in tensors_of(args[index]):
-            _check_writable(meta.name, meta.inputs[index].name, tensor, recording)
+    for index in kernel.written:
         if meta.inputs[index].name in read_later:
             copied[index] = map_tensors(contiguous_copy, args[index])
     outputs = kernel.outputs(kernel.op(*copied))
@@ -64,23 +75,36 @@ def _through_copies(kernel: KernelOp, args: Sequence[Any]) -> list[Value]:
     return outputs
 
 
-def _check_writable(op: str, name: str, tensor: torch.Tensor, recording: bool) -> None:
-    """What copy_ would refuse, before anything has been written."""
-    base = torch_private.view_base(tensor)
-    if recording and base.requires_grad and base.is_leaf:
-        kind = "a leaf Variable" if base is tensor else "a view of a leaf Variable"
-        raise RuntimeError(f"{op}: `{name}` is {kind} that requires grad, and cannot be used in an in-place operation")
+def resolving_kernel(kernel: KernelOp) -> Any:
+    """For lazily negated or conjugated tensors. torch's fallback for them takes only mutating ops shaped as its own."""
+    meta, op = kernel.meta, kernel.mutating
+    assert op
+
+    def run(*args: Any) -> Any:
+        check_storage(meta, args)
+        check_writable(meta, args)
+        resolved = [map_tensors(lambda x: x.resolve_conj().resolve_neg(), arg) for arg in args[: kernel.input_count]]
+        result = op(*resolved, *args[kernel.input_count :])
+        for slot, given, used in zip(meta.inputs, args, resolved, strict=False):
+            for target, source in zip(tensors_of(given), tensors_of(used), strict=True):
+                if slot.name in meta.inplace and (target.is_conj() or target.is_neg()):
+                    target.copy_(source)
+        return result
+
+    return run
 
 
 def version_bumping_kernel(kernel: KernelOp) -> Any:
     """The mutating op's ADInplaceOrView kernel."""
-    meta, op = kernel.meta, kernel.mutating
-    assert op
-    written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
+    op = kernel.with_kernels
 
     def run(keys: Any, *args: Any) -> Any:
-        torch.autograd.graph.increment_version([tensor for index in written for tensor in tensors_of(args[index])])
+        _bump_versions(kernel, args)
         with torch_private.below_autograd():
             return op.redispatch(keys & torch_private.AFTER_AUTOGRAD, *args)
 
     return run
+
+
+def _bump_versions(kernel: KernelOp, args: Sequence[Any]) -> None:
+    torch.autograd.graph.increment_version([tensor for index in kernel.written for tensor in tensors_of(args[index])])

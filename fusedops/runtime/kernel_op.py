@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fusedops.meta import OpMeta
-from fusedops.runtime import infer, schema
+from fusedops.runtime import infer, schema, torch_private
+from fusedops.runtime.tensor_checks import check_dense, check_storage
 from fusedops.runtime.torch_private import OpOverload
 from fusedops.runtime.values import Value, as_result, map_tensors
 
@@ -23,18 +24,29 @@ class KernelOp:
         self.attrs_end = self.input_count + len(meta.attrs)
         self.has_lists = any(slot.is_list for slot in (*meta.inputs, *meta.outputs))
         self.optional_lists = schema.optional_lists(meta)
+        self.written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
         self.needs_at = schema.needs_index(meta)
         self.rule: Rule | None = None
         self.infer: Callable[..., Any] | None = None
-        self.op = self._define(library, meta.title, mutating=False)
+        # The same op under the name that saved programs use, for as long as that name runs this build.
+        self.stable: KernelOp | None = None
+        # Under such a name: the operator's version, which a saved graph cannot give torch.compile's cache.
+        self.current_version: str | None = None
+        self.op = self.define(library, mutating=False)
         # Does what `op` does. Registration replaces it with a shorter way there.
         self.call: Callable[..., Any] = self.op
-        self.mutating = self._define(library, meta.title + "_", mutating=True) if meta.inplace else None
+        self.mutating = self.define(library, mutating=True) if meta.inplace else None
+        # For callers that are below autograd, and seen by no mode. binding.py may replace these with shorter ways.
+        self.call_below_autograd = torch_private.boxed_caller(self.op)
+        self.mutate_unchecked: Callable[..., Any] = self.with_kernels
         self.grad = KernelOp(meta.grad, library) if meta.grad else None
 
     @property
     def with_kernels(self) -> OpOverload:
         return self.mutating or self.op
+
+    def for_this_call(self) -> "KernelOp":
+        return self.stable if self.stable and torch_private.is_recording_a_program() else self
 
     def chain(self) -> list["KernelOp"]:
         return [self, *(self.grad.chain() if self.grad else [])]
@@ -70,13 +82,15 @@ class KernelOp:
         return as_result([value for slot, value in pairs if slot in self.meta.returned_outputs])
 
     def run_on_copies(self, *args: Any) -> Any:
-        assert self.mutating
         meta, copied = self.meta, list(args)
+        check_dense(meta, args)
+        check_storage(meta, args)
         by_name = {}
         for index, slot in enumerate(meta.inputs):
             if slot.name in meta.inplace:
                 copied[index] = by_name[meta.inplace[slot.name]] = map_tensors(contiguous_copy, args[index])
-        by_name.update(self.returned_by_name(self.mutating(*copied)))
+        with torch_private.below_autograd():
+            by_name.update(self.returned_by_name(self.mutate_unchecked(*copied)))
         return as_result([by_name[slot.name] for slot in meta.outputs])
 
     def returned_by_name(self, result: Any) -> dict[str, Value]:
@@ -85,12 +99,15 @@ class KernelOp:
         values = [result] if len(slots) == 1 else result or []
         return {slot.name: values[index] for index, slot in enumerate(slots)}
 
-    def _define(self, library: torch.library.Library, name: str, *, mutating: bool) -> OpOverload:
+    def define(self, library: torch.library.Library, *, mutating: bool) -> OpOverload:
+        name = self.meta.title + "_" * mutating
         library.define(schema.kernel_schema(self.meta, name, mutating=mutating), tags=(torch.Tag.pt2_compliant_tag,))
         op: OpOverload = getattr(getattr(torch.ops, library.ns), name).default
         return op
 
     def _fake_outputs(self, args: Sequence[Any]) -> list[Value]:
+        if self.current_version and torch_private.is_tracing():
+            torch_private.salt_compile_cache(self.op.name(), self.current_version)
         inputs, attrs, needs = self.inputs(args), self.attrs(args), args[self.needs_at]
         if self.meta.order:
             outputs = infer.grad_outputs(self.meta, inputs, attrs, needs, args[self.needs_at + 1])

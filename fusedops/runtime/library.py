@@ -9,11 +9,12 @@ from fusedops._version import __version__
 from fusedops.meta import DeclarationError, OpMeta
 from fusedops.meta.errors import choices
 from fusedops.meta.names import IDENTIFIER
-from fusedops.meta.parse import parse_library
-from fusedops.runtime import public_op
-from fusedops.runtime.binary import Binary, open_binary
+from fusedops.meta.parse import parse_library, require_kernels
+from fusedops.runtime import public_op, stored_names
+from fusedops.runtime.binary import Binary, digests_in_format_1, open_binary
+from fusedops.runtime.binding import add_short_cuts, bind_plugin
 from fusedops.runtime.operator import Operator, Ops
-from fusedops.runtime.registration import DISPATCH_KEYS, bind_kernels, register_kernel_ops
+from fusedops.runtime.registration import register_kernel_ops
 
 _operators: dict[tuple[str, str, str], Operator] = {}  # by (library name, binary digest, op name)
 
@@ -32,10 +33,21 @@ def read_declarations(binary: Binary, path: Path, only: Iterable[str] | None = N
     picked = declared if only is None else [only] if isinstance(only, str) else list(only)
     if unknown := [name for name in picked if name not in declared]:
         raise ValueError(f"`only` names {choices(map(repr, unknown))}, but the library's ops are {choices(declared)}")
-    return parse_library([statement for statement in binary.statements if statement.name in picked])
+    statements = [statement for statement in binary.statements if statement.name in picked]
+    declarations = parse_library(statements)
+    # Format 1 does not say whether its .cu sources were left out.
+    if binary.format > 1 and not binary.cuda_left_out:
+        require_kernels(statements)
+    return declarations
 
 
-def register_library(path: Path, only: Iterable[str] | None) -> Ops:
+def find_operator(name: str, op_name: str, digest: str) -> Operator | None:
+    """That build's if it is loaded, or else the latest one's."""
+    return _operators.get((name, digest, op_name)) or public_op.published(name, op_name)
+
+
+def register_library(path: Path, only: Iterable[str] | None, earlier_builds: Iterable[Path] = ()) -> Ops:
+    """Programs that name one of `earlier_builds`, which were made from the same sources, run this one."""
     with no_fork:
         binary = open_binary(path)
         name = library_name(binary, path)
@@ -45,6 +57,7 @@ def register_library(path: Path, only: Iterable[str] | None) -> Ops:
             raise ValueError("the library name 'fusedops' belongs to the built-in operators; choose another")
         for op_name in declarations:
             public_op.check_free(name, op_name)
+        format_1_digests = [binary.digest] if binary.format == 1 else digests_in_format_1(earlier_builds)
 
         operators = {}
         for op_name, meta in declarations.items():
@@ -52,13 +65,16 @@ def register_library(path: Path, only: Iterable[str] | None) -> Ops:
             if key not in _operators:
                 _operators[key] = _register(name, binary, meta)
             operators[op_name] = _operators[key]
+            operators[op_name].origin = path, binary.digest
         for operator in operators.values():
             public_op.publish(name, operator)
+            stored_names.publish(operator, binary, format_1_digests)
         return Ops(name, path, operators)
 
 
 def _register(name: str, binary: Binary, meta: OpMeta) -> Operator:
     # Each build has a namespace of its own, so graphs recorded before a reload keep the code that they ran.
-    kernel = register_kernel_ops(meta, f"_{name}_{meta.name}_{binary.digest}", None)
-    bind_kernels(kernel, meta, binary, DISPATCH_KEYS)
+    kernel = register_kernel_ops(meta, f"_{name}_{meta.name}_build_{binary.digest}", None)
+    bind_plugin(kernel, meta, binary)
+    add_short_cuts(kernel, binary)
     return Operator(name, kernel, f"{__version__}-{binary.digest}")

@@ -1,5 +1,6 @@
 """An operator as its user calls it."""
 
+import inspect
 import secrets
 import types
 from collections.abc import Callable
@@ -15,14 +16,14 @@ from fusedops.runtime.arguments import Binder
 from fusedops.runtime.inplace import call_in_place
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.rule import Rule
-from fusedops.runtime.torch_private import OpOverload
+from fusedops.runtime.torch_private import OpOverload, flop_counters, has_dispatch_modes
 from fusedops.runtime.values import Value, as_result
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Op(Protocol):
-    """A plain function, so that help() shows its signature and Dynamo traces it, with three attributes."""
+    """A bound method, with three attributes. help() and Dynamo treat it as a function, and pickle asks its object."""
 
     meta: OpMeta
 
@@ -38,7 +39,10 @@ class Operator:
 
     def __init__(self, library_name: str, kernel: KernelOp, version: str, *, fixed_version: bool = False) -> None:
         meta = self.meta = kernel.meta
+        self.library_name = library_name
         self.kernel = kernel
+        self.origin: tuple[Path, str] | None = None  # a plugin's file, and its digest
+        self._aliases: list[KernelOp] = []
         self.binder = Binder(meta)
         self.version = version
         self.public_op: OpOverload | None = None  # None once a later load has taken the name
@@ -54,7 +58,7 @@ class Operator:
         self._optional_lists = [index for index, slot in enumerate(meta.outputs) if slot.optional and slot.is_list]
         # Such an op's arguments and results need no rearranging.
         self._is_plain = not (kernel.has_lists or kernel.mutating) and len(self._visible) == len(meta.outputs)
-        self.function = self._make_function(library_name)
+        self.function = self._make_function()
 
     def set_grad(self, rule: F) -> F:
         """Give the op a backward written in torch ops, with its parameters wired by name. Works as a decorator."""
@@ -72,7 +76,7 @@ class Operator:
 
     def run(self, values: list[Any], traced: bool) -> list[Value]:
         """One value for each output, from the inputs and attributes."""
-        kernel = self.kernel
+        kernel = self.kernel.for_this_call()
         # The C++ wrapper holds traced outputs to their default shapes, which set_infer replaces.
         args = [*kernel.lower(values), self._needs, self.version if traced and kernel.infer is None else ""]
         if kernel.mutating:
@@ -82,11 +86,14 @@ class Operator:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = self.binder.bind(args, kwargs)
         traced = torch.compiler.is_compiling()
-        if self._is_plain and not traced:
-            return self.kernel.call(*values, self._needs, "")
+        public = self.public_op
+        if not (traced or (has_dispatch_modes() and public and flop_counters(public))):
+            if self._is_plain:
+                return self.kernel.call(*values, self._needs, "")
+            public = None
         outputs: Any
-        if traced and self.public_op is not None:
-            result = self.public_op(*values, self.version)
+        if public is not None:
+            result = public(*values, self.version if traced else "")
             results = [result] if len(self._public_outputs) == 1 else result
             outputs = {index: results[position] for position, index in enumerate(self._public_outputs)}
         else:
@@ -98,42 +105,79 @@ class Operator:
             outputs[index] = values[source]
         return as_result([outputs[index] for index in self._visible])
 
+    def add_alias(self, alias: KernelOp) -> None:
+        self._aliases.append(alias)
+        self._update_aliases()
+
+    def drop_alias(self, alias: KernelOp) -> None:
+        self._aliases.remove(alias)
+        if self.kernel.stable is alias:
+            self.kernel.stable = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from fusedops.runtime import pickling  # it loads libraries, which are made of this class
+
+        return pickling.reduce(self)
+
     def _renew_version(self) -> None:
         # No hash of a Python function covers the helpers and globals that it uses, so each one counts as new.
         if not self._fixed_version:
             self.version = secrets.token_hex(8)
+        self._update_aliases()
 
-    def _make_function(self, library_name: str) -> Op:
-        def template(*args: Any, **kwargs: Any) -> Any:
-            return self.call(args, kwargs)
+    def _update_aliases(self) -> None:
+        for alias in self._aliases:
+            alias.rule, alias.infer, alias.current_version = self.kernel.rule, self.kernel.infer, self.version
+
+    def _make_function(self) -> Op:
+        def template(_ops: Ops, /, *args: Any, **kwargs: Any) -> Any:
+            # Not a closure, which torch 2.11's Dynamo cannot follow in a method that a module holds.
+            (operator,) = _ops._operators.values()
+            return operator.call(args, kwargs)
 
         # Dynamo keeps its compiled versions, and its limit on them, for each code object.
         code = template.__code__.replace(co_name=self.meta.name)
-        function: Any = types.FunctionType(code, globals(), self.meta.name, closure=template.__closure__)
+        function: Any = types.FunctionType(code, globals(), self.meta.name)
         function.__qualname__ = self.meta.name
-        function.__module__ = f"torch.ops.{library_name}"
+        function.__module__ = f"torch.ops.{self.library_name}"
         function.__doc__ = describe(self.meta)
-        function.__signature__ = self.binder.signature()
+        # Not on the function itself, from which functools.wraps would copy it with the bound parameter still in it.
+        signature = self.binder.signature()
+        bound = inspect.Parameter("_ops", inspect.Parameter.POSITIONAL_ONLY)
+        vars(template)["__signature__"] = signature.replace(parameters=[bound, *signature.parameters.values()])
+        function.__wrapped__ = template
         function.meta = self.meta
         function.set_grad = self.set_grad
         function.set_infer = self.set_infer
         function._operator = self
-        return cast(Op, function)
+        # A method is pickled as an attribute of its object.
+        owner = Ops(self.library_name, None, {})
+        owner._operators[self.meta.name] = self
+        return cast(Op, vars(owner).setdefault(self.meta.name, types.MethodType(function, owner)))
 
 
 class Ops:
-    """A library's operators, as attributes. `path` is the built file, which `load_library` opens."""
+    """A library's operators, as attributes. `path` is the built file, which `load_library` opens.
+
+    Pickles name this class: it must keep its name, its module and its arguments.
+    """
 
     def __init__(self, name: str, path: Path | None, operators: dict[str, Operator]) -> None:
         self.name = name
         self.path = path
-        self._names = list(operators)
+        self._operators = operators
         vars(self).update({op_name: operator.function for op_name, operator in operators.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ops, (self.name, self.path, self._operators)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
+        return self
 
     def __getattr__(self, name: str) -> Op:
         attributes = vars(self)
-        known = ", ".join(attributes.get("_names", ()))
+        known = ", ".join(attributes.get("_operators", ()))
         raise AttributeError(f"the library {attributes.get('name')!r} has no op {name!r}; its ops are {known}")
 
     def __repr__(self) -> str:
-        return f"<fusedops library {self.name}: {', '.join(self._names)}>"
+        return f"<fusedops library {self.name}: {', '.join(self._operators)}>"

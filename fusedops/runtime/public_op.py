@@ -35,8 +35,18 @@ class PublicOp:
         version = args[-1] if len(args) > len(binder.names) else ""
         if version != operator.version and torch_private.is_tracing():
             torch_private.salt_compile_cache(self.op.name(), operator.version)
-        outputs = operator.run([*values, *binder.defaults[len(values) :]], traced=bool(version))
-        return as_result([outputs[index] for index in schema.public_outputs(meta)])
+        values += binder.defaults[len(values) :]
+        outputs = operator.run(values, traced=bool(version))
+        result = as_result([outputs[index] for index in schema.public_outputs(meta)])
+        # A FlopCounterMode sees only the kernel op, and its formula is under this one's name.
+        for count in torch_private.flop_counters(self.op) if torch_private.has_dispatch_modes() else ():
+            count(result, values, {})
+        return result
+
+
+def published(library_name: str, op_name: str) -> "Operator | None":
+    public = _by_name.get(f"{library_name}::{op_name}")
+    return public.operator if public else None
 
 
 def check_free(library_name: str, op_name: str) -> None:

@@ -9,9 +9,10 @@ from fusedops.meta import OpMeta
 from fusedops.runtime.autocast import AUTOCAST_KEYS, autocast_kernel
 from fusedops.runtime.autograd import AutogradKernel
 from fusedops.runtime.binary import Binary
-from fusedops.runtime.inplace import autograd_kernel, version_bumping_kernel
+from fusedops.runtime.inplace import autograd_kernel, resolving_kernel, version_bumping_kernel
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.plan import encode_plan
+from fusedops.runtime.tensor_checks import check_dense
 from fusedops.runtime.values import tensors_of
 from fusedops.runtime.vmap import vmap_rule
 
@@ -24,9 +25,13 @@ KernelProvider = Callable[[str], bool]
 _libraries: list[torch.library.Library] = []
 
 
+def new_library(namespace: str) -> torch.library.Library:
+    _libraries.append(torch.library.Library(namespace, "FRAGMENT"))
+    return _libraries[-1]
+
+
 def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider | None) -> KernelOp:
-    library = torch.library.Library(namespace, "FRAGMENT")
-    _libraries.append(library)
+    library = new_library(namespace)
     forward = KernelOp(meta, library)
     for kernel in forward.chain():
         autograd = AutogradKernel(kernel)
@@ -42,6 +47,8 @@ def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider |
             library.impl(kernel.op, kernel.run_on_copies, "CompositeExplicitAutograd")
             library.impl(kernel.mutating, autograd_kernel(kernel), "Autograd", with_keyset=True)
             library.impl(kernel.mutating, version_bumping_kernel(kernel), "ADInplaceOrView", with_keyset=True)
+            for key in ("Conjugate", "Negative"):
+                library.impl(kernel.mutating, resolving_kernel(kernel), key)
             torch.library.register_fake(kernel.mutating, kernel.fake_mutating, lib=library)
     return forward
 
@@ -61,16 +68,11 @@ def _no_kernel(kernel: KernelOp, provider: KernelProvider | None) -> Callable[..
     meta = kernel.meta
 
     def run(*args: Any) -> Any:
-        pairs = [
-            (slot, t) for slot, value in zip(meta.inputs, kernel.inputs(args), strict=True) for t in tensors_of(value)
-        ]
-        for slot, tensor in pairs:
-            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-                kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
-                raise NotImplementedError(f"{meta.title}: `{slot.name}` must be a dense tensor, got a {kind} one")
-        if not pairs:
+        check_dense(meta, args)
+        tensors = [tensor for value in kernel.inputs(args) for tensor in tensors_of(value)]
+        if not tensors:
             raise ValueError(f"{meta.title}: `{meta.inputs[0].name}` holds no tensor, and an op needs at least one")
-        device_type = next((tensor.device.type for _, tensor in pairs if not tensor.is_cpu), "cpu")
+        device_type = next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu")
         if provider and provider(device_type):
             return kernel.with_kernels(*args)
         available = " and ".join(each.device for each in meta.kernels) or "no device"

@@ -10,6 +10,7 @@ from torch._functorch import utils as functorch_utils
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
 
@@ -21,17 +22,21 @@ any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.unwrap_if_dead
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 check: Callable[[Any, Callable[[], str]], None] = torch._check
 
 # Inside a kernel, a view must not be tracked as one: autograd would then forbid in-place use of the op's result.
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 AFTER_AUTOGRAD = _C._after_ADInplaceOrView_keyset
+AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 # These two stop short of the key at which an in-place op bumps version counters.
 skipping_autograd = _C._AutoDispatchBelowAutograd
 FROM_VERSION_BUMP = _C._after_autograd_keyset
 
 _ORDINARY_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView).raw_repr()
 _ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NO_DISPATCH_OVERRIDE = torch.Tensor.__torch_dispatch__
 
 autograd_is_skipped: Callable[[], bool] = partial(
     _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
@@ -52,6 +57,31 @@ def nothing_precedes_autograd(tensors: Iterable[torch.Tensor | None]) -> bool:
         if tensor is not None and (type(tensor) not in _ORDINARY_TYPES or is_transform_wrapper(tensor)):
             return False
     return True
+
+
+def has_address(tensor: torch.Tensor) -> bool:
+    """Whether it is dense and in real memory, or only stands for a tensor that is."""
+    return (
+        type(tensor).__torch_dispatch__ is _NO_DISPATCH_OVERRIDE
+        and _C._has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_nested or is_transform_wrapper(tensor))
+    )
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    while is_transform_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def example_size(size: Any) -> int | None:
+    """A size that may be symbolic, as it is in this call. Unlike `int`, this does not specialise a graph to it."""
+    value: int | None = size.node.hint if isinstance(size, torch.SymInt) else size
+    return value
 
 
 def boxed_caller(op: OpOverload) -> Callable[..., Any]:
@@ -93,6 +123,33 @@ def unregister(library: torch.library.Library) -> None:
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def view_can_be_rebased(view: torch.Tensor) -> bool:
+    """Whether autograd lets it be modified in place."""
+    return bool(_C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.DEFAULT)
+
+
+def flop_counters(op: OpOverload) -> list[Callable[..., Any]]:
+    """For each active FlopCounterMode with a formula for `op`, a function that counts (result, args, kwargs)."""
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    found: list[Any] = [counter for counter in counters if op.overloadpacket in getattr(counter, "flop_registry", ())]
+    return [partial(counter._count_flops, op.overloadpacket) for counter in found]
+
+
+def is_recording_a_program() -> bool:
+    """Whether a graph is being made that may be saved, as one of torch.compile's is not."""
+    if is_dynamo_compiling():
+        return False
+    if _C._is_tracing():
+        return True
+    proxy = _C._TorchDispatchModeKey.PROXY
+    if _C._get_dispatch_mode(proxy) is None and torch._ops._get_dispatch_mode_pre_dispatch(proxy) is None:
+        return False
+    # AOTInductor takes over the id of a strict export.
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    ahead_of_time = inductor is not None and inductor.V.aot_compilation is True
+    return ahead_of_time or torch._guards.CompileContext.current_compile_id() is None
 
 
 def is_tracing() -> bool:

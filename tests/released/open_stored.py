@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import fusedops
 from tests.op_calls import RecordCalls
 from tests.released import subjects
+from tests.sdk import storage_faults
 
 STORED = Path(os.environ["FUSEDOPS_STORED"])
 
@@ -35,28 +36,49 @@ OPENERS = {
     "trace": torch.jit.load,
 }
 NAMES = sorted(path.stem for path in STORED.glob("*.expected"))
+PLUGIN_NAMES = [name for name in NAMES if name.startswith("plugin")]
+assert PLUGIN_NAMES
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _plugin():
-    assert NAMES
-    subjects.use_plugin(fusedops.load_library(STORED / "plugin.so"))
+# Rebuilt comes first, while nothing that the release's own binary registers can help it.
+@pytest.fixture(scope="module", params=["rebuilt", "stored binary"])
+def ops(request):
+    if request.param == "rebuilt":
+        with pytest.MonkeyPatch.context() as patched:
+            patched.setenv("FUSEDOPS_CACHE_DIR", str(STORED.parent / "cache"))
+            subjects.use_plugin(subjects.load_plugin(STORED.parent / "tree"))
+    else:
+        subjects.use_plugin(fusedops.load_library(STORED / "plugin.so"))
+    return subjects.plugin
+
+
+def assert_gives_what_the_release_gave(module, name):
+    inputs, expected = torch.load(STORED / f"{name}.expected")
+    assert_close(subjects.results(module, inputs), expected, rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("form", OPENERS)
-@pytest.mark.parametrize("name", NAMES)
-def test_it_gives_the_values_and_gradients_that_the_release_gave(name, form):
-    inputs, expected = torch.load(STORED / f"{name}.expected")
-    module = OPENERS[form](STORED / f"{name}.{form}")
-    assert_close(subjects.results(module, inputs), expected, rtol=1e-10, atol=1e-10)
+@pytest.mark.parametrize("name", PLUGIN_NAMES)
+def test_a_plugin(ops, name, form):
+    assert_gives_what_the_release_gave(OPENERS[form](STORED / f"{name}.{form}"), name)
+
+
+@pytest.mark.parametrize("check", storage_faults.CHECKS, ids=lambda check: check.__name__)
+def test_a_plugin_refuses_storage_that_is_not_there(ops, check):
+    check(ops)
+
+
+@pytest.mark.parametrize("form", OPENERS)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in PLUGIN_NAMES])
+def test_a_built_in(name, form):
+    assert_gives_what_the_release_gave(OPENERS[form](STORED / f"{name}.{form}"), name)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("patched_")])
 def test_a_patched_model_is_still_fused_and_can_be_unpatched(name):
-    inputs, expected = torch.load(STORED / f"{name}.expected")
     module = OPENERS["pickle"](STORED / f"{name}.pickle")
     for fused in (True, False):
         with RecordCalls() as record:
-            assert_close(subjects.results(module, inputs), expected, rtol=1e-10, atol=1e-10)
+            assert_gives_what_the_release_gave(module, name)
         assert bool(record.calls) == fused
         fusedops.unpatch(module)

@@ -28,8 +28,25 @@ def test_a_wrong_declaration_is_refused_with_its_place(name, line, message):
     assert (caught.value.file, caught.value.line) == (str(PLUGINS / "wrong.cpp"), line)
 
 
+def test_the_widest_op_trains(ops):
+    inputs = [randn(2, grad=True) for _ in range(62)]
+    out = ops.widest(*inputs)
+    assert torch.equal(out, inputs[-1])
+    assert torch.autograd.grad(out.sum(), inputs[-1])[0].tolist() == [1, 1]
+
+
+def test_an_op_loads_without_the_cuda_kernel_that_was_left_out(monkeypatch):
+    monkeypatch.setattr(fusedops.build.cuda, "is_wanted", lambda: False)
+    source = '#include <fusedops/extension.h>\nFUSEDOPS_OP(f).Inputs({"x"}).Outputs({"out"});'
+    built = fusedops.load_inline("gpu_only", source, "not compiled", extra_cflags=["-O0"])
+    op = fusedops.load_library(built.path).f
+    assert op(torch.empty(3, device="meta")).shape == (3,)
+    with pytest.raises(NotImplementedError, match="no kernel for cpu"):
+        op(randn(3))
+
+
 def test_a_failed_load_registers_nothing():
-    for only in (None, ["right", "unknown_type"]):
+    for only in (None, ["right", "unknown_type"], ["right", "no_kernel"], ["right", "too_wide_a_grad"]):
         with pytest.raises(fusedops.DeclarationError):
             load_plugin("wrong", only=only)
     assert not hasattr(torch.ops.fusedops_wrong, "right")

@@ -5,6 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils import flop_counter
 
 from tests.sdk.libraries import randn
 
@@ -101,6 +102,22 @@ def test_autocast(ops):
     assert out.dtype == torch.bfloat16
     out.sum().backward()
     assert_close(x.grad, weight.bfloat16().float().sum(1).expand(2, 3), atol=0, rtol=2**-8)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_flop_formula_counts_each_call_once(ops, monkeypatch, mode):
+    public = torch.ops.fusedops_features
+    monkeypatch.setattr(flop_counter, "flop_registry", dict(flop_counter.flop_registry))
+    flop_counter.register_flop_formula(public.linear)(lambda x, weight, bias, out_shape: 2 * x[1] * out_shape.numel())
+    x, weight = randn(2, 3, grad=True), randn(3, 4)
+    with (
+        mode(),
+        flop_counter.FlopCounterMode(display=False, custom_mapping={public.cube_: lambda x, **_: 5}) as counter,
+    ):
+        assert_close(ops.linear(x, weight), public.linear(x, weight))
+        ops.cube_(randn(3))
+        ops.cube(x)
+    assert counter.get_flop_counts()["Global"] == {public.linear: 2 * 48, public.cube_: 5}
 
 
 def test_whatever_watches_the_dispatcher_sees_the_op(ops):

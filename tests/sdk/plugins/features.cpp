@@ -218,6 +218,9 @@ FUSEDOPS_GRAD_OP(cube_)
     .Inplace({{Grad("out"), Grad("x")}})
     .Cpu<cube_grad_in_place>();
 
+void add_in_place(Tensor& x, const Tensor& y) { x = add(x, y); }
+FUSEDOPS_OP(add_).Inputs({"x", "y"}).Outputs({"out"}).Inplace({{"x", "out"}}).Cpu<add_in_place>();
+
 // Doubles `xs` and `y`, and returns the cube of `z`, read after those writes.
 Tensor double_all(Tensors& xs, MaybeTensor& y, const Tensor& z) {
   for (Tensor& x : xs) {
@@ -260,6 +263,25 @@ FUSEDOPS_OP(shaped)
 Tensor first_element(const Tensor& x) { return vector_of(x, {read(x).at(0)}); }
 FUSEDOPS_OP(breaks_declared).Inputs({"x: [N]"}).Outputs({"out: [N]"}).Cpu<first_element>();
 FUSEDOPS_OP(breaks_default).Inputs({"x"}).Outputs({"out"}).Cpu<first_element>();
+
+// As many inputs as an op and its grad op may have.
+#define TEN(a) a "0", a "1", a "2", a "3", a "4", a "5", a "6", a "7", a "8", a "9"
+#define SIXTY TEN("a"), TEN("b"), TEN("c"), TEN("d"), TEN("e"), TEN("f")
+template <size_t>
+using Input = const Tensor&;
+template <size_t... Index>
+Tensor last(Input<Index>... inputs) {
+  return Tensors{inputs...}.back();
+}
+template <size_t... Index>
+constexpr auto last_of(std::index_sequence<Index...>) {
+  return &last<Index...>;
+}
+FUSEDOPS_OP(widest).Inputs({SIXTY, "x", "y"}).Outputs({"out"}).Cpu<last_of(std::make_index_sequence<62>())>();
+FUSEDOPS_GRAD_OP(widest)
+    .Inputs({SIXTY, Grad("out")})
+    .Outputs({Grad("y")})
+    .Cpu<last_of(std::make_index_sequence<61>())>();
 
 // ---- What a kernel may assume, and may do
 

@@ -26,6 +26,15 @@ UNARY(unsupported_type).Attrs({"a: std::string"}).Cpu<with_pointer>();  // takes
 UNARY(other_result).Cpu<pair>();  // returns std::tuple<Tensor, Tensor>
 UNARY(const_in_place).Inplace({{"x", "out"}}).Cpu<cube>();  // Expected void (Tensor& x)
 UNARY(two_kernels).Cpu<cube>().Cpu<cube>();  // duplicate cpu kernel
+UNARY(no_kernel);  // it has no kernel: attach one with .Cpu<function>()
+UNARY(no_grad_kernel).Cpu<cube>();
+UNARY_GRAD(no_grad_kernel);  // FUSEDOPS_GRAD_OP(no_grad_kernel): it has no kernel
+#define TEN(a) a "0", a "1", a "2", a "3", a "4", a "5", a "6", a "7", a "8", a "9"
+#define SIXTY TEN("a"), TEN("b"), TEN("c"), TEN("d"), TEN("e"), TEN("f")
+FUSEDOPS_OP(too_wide).Inputs({SIXTY, "x", "y"}).Outputs({"out"}).Attrs({"z: int"});  // at most 62 inputs and attributes, got 63: torch allows an op 64
+FUSEDOPS_OP(too_wide_a_list).Inputs({SIXTY, "x", Optional(Vec("y"))}).Outputs({"out"});  // at most 62 inputs and attributes, got 63
+FUSEDOPS_OP(too_wide_a_grad).Inputs({SIXTY, "x"}).Outputs({"out"});
+FUSEDOPS_GRAD_OP(too_wide_a_grad).Inputs({SIXTY, "x", Grad("out")}).Outputs({Grad("x")});  // at most 61 inputs and attributes, got 62
 FUSEDOPS_OP(no_output).Inputs({"x"});  // at least one output
 FUSEDOPS_OP(only_a_kernel).Cpu<cube>();  // no statement gives its Inputs and Outputs
 FUSEDOPS_OP(bad_dtype).Inputs({"x: float[N]"}).Outputs({"out"});  // unknown dtype 'float'; the dtypes are bool, uint8
