@@ -1,8 +1,12 @@
 #include "cpu/common/scratch.h"
 
+#include <pthread.h>
+
 #include <cstdlib>
 #include <memory>
+#include <mutex>
 #include <new>
+#include <utility>
 #include <vector>
 
 #ifdef __linux__
@@ -15,6 +19,7 @@ namespace fusedops::cpu {
 namespace {
 
 constexpr size_t kCacheLineBytes = 64;
+constexpr size_t kPageBytes = 4096;
 constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 // What a thread may hold between calls. Under AddressSanitizer nothing is reused, so that every array has exact bounds.
@@ -24,12 +29,8 @@ constexpr size_t kKeptBytes = 0;
 constexpr size_t kKeptBytes = size_t{16} << 20;
 #endif
 
-struct Free {
-  void operator()(void* data) const { std::free(data); }
-};
-
 struct Block {
-  std::unique_ptr<void, Free> data;
+  std::shared_ptr<char> data;
   size_t bytes = 0;
 };
 
@@ -47,16 +48,55 @@ struct Stack {
 
 thread_local Stack stack;
 
-Block allocate(size_t bytes) {
-  // An array that fills much of the L2 cache gets whole huge pages: it then maps evenly onto the sets.
-  const bool huge = kKeptBytes > 0 && bytes >= kHugePageBytes / 8;
-  const size_t size = huge ? round_up(bytes, kHugePageBytes) : bytes;
+Block allocate_aligned(size_t bytes, size_t alignment) {
   void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePageBytes : kCacheLineBytes, size) != 0) {
+  if (posix_memalign(&data, alignment, bytes) != 0) {
     throw std::bad_alloc();
   }
-  prefer_huge_pages(data, size);
-  return {std::unique_ptr<void, Free>(data), size};
+  prefer_huge_pages(data, bytes);
+  return {std::shared_ptr<char>(static_cast<char*>(data), [](char* memory) { std::free(memory); }), bytes};
+}
+
+// Cuts the arrays of all threads out of common huge pages, each of which lives as long as any of its arrays. A page for
+// every array would hold several MiB for each thread, mostly unused.
+class PageCutter {
+ public:
+  // Never destroyed, since other threads may still be at work when the process exits.
+  static PageCutter& instance() {
+    static PageCutter* const cutter = new PageCutter;
+    return *cutter;
+  }
+
+  Block cut(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    if (page_.bytes - used_ < bytes) {
+      page_ = allocate_aligned(kHugePageBytes, kHugePageBytes);
+      used_ = 0;
+    }
+    return {{page_.data, page_.data.get() + std::exchange(used_, used_ + bytes)}, bytes};
+  }
+
+ private:
+  // A child must not inherit the lock from a thread that it does not have.
+  PageCutter() {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  std::mutex mutex_;
+  Block page_;
+  size_t used_ = 0;
+};
+
+Block allocate(size_t bytes) {
+  // An array that fills much of the L2 cache lies in huge pages: it then maps evenly onto the sets.
+  if (kKeptBytes == 0 || bytes < kHugePageBytes / 8) {
+    return allocate_aligned(bytes, kCacheLineBytes);
+  }
+  if (bytes <= kHugePageBytes / 2) {
+    return PageCutter::instance().cut(round_up(bytes, kPageBytes));
+  }
+  return allocate_aligned(round_up(bytes, kHugePageBytes), kHugePageBytes);
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ void pop_scratch();
 }  // namespace detail
 
 // An uninitialised array, aligned to a cache line. It comes from a stack that each thread keeps between calls, so it
-// costs neither an allocation nor page faults; for that reason it must be a local variable, or a member of one.
+// costs neither an allocation nor page faults; for that reason it must be a local variable, or be owned by one.
 template <typename T>
 class Scratch {
  public:
