@@ -132,13 +132,22 @@ def test_hidden_rows_and_hidden_leading_blocks(boolean, dtype, device):
     assert_as_accurate_as_torch(CASE, arguments)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_no_gradient_leaks_through_a_saturated_softmax(dtype, device):
-    arguments = CASE.arguments(device, DTYPES[dtype], length=70, keys=0, mask=None)
+def assert_no_gradient_leaks_when_saturated(arguments):
     arguments["nonbatched_bias"].detach().diagonal(dim1=-2, dim2=-1).fill_(500)
     got = results(fused_gate_attention, arguments)
     assert got["value_weight"].any()
     assert not any(got[name].any() for name in ("query_weight", "key_weight", "nonbatched_bias"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_gradient_leaks_through_a_saturated_softmax(dtype, device):
+    assert_no_gradient_leaks_when_saturated(CASE.arguments(device, DTYPES[dtype], length=70, keys=0, mask=None))
+
+
+@pytest.mark.cpu_kernels
+def test_no_gradient_leaks_when_a_team_splits_the_keys(device):
+    with threads(16):
+        assert_no_gradient_leaks_when_saturated(CASE.arguments(device, torch.float32, length=700, keys=0, mask=None))
 
 
 def test_no_keys_means_no_attention(device):
@@ -154,6 +163,53 @@ def test_one_long_head_is_shared_among_threads(thread_count, device):
     with threads(thread_count):
         assert_matches_reference(arguments)
         assert_identical(results(fused_gate_attention, arguments), results(fused_gate_attention, arguments))
+
+
+# With these many keys and threads, the forward takes the keys in spans and the backward splits them within teams.
+SPLIT_KEYS = {
+    "one_team": (3, {"batch": 2, "length": 37, "keys": 2050, "heads": 1, "head_width": 90}),
+    "teams_share_heads": (24, {"batch": 3, "length": 70, "keys": 1001, "heads": 2, "head_width": 40}),
+    "narrow": (64, {"batch": 2, "length": 45, "keys": 4100, "heads": 2, "head_width": 2}),
+    "ungated": (16, {"batch": 1, "length": 9, "keys": 2500, "head_width": 70, "gated": False, "mask": "boolean"}),
+}
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+@pytest.mark.parametrize(("thread_count", "sizes"), SPLIT_KEYS.values(), ids=SPLIT_KEYS.keys())
+def test_many_threads_split_the_keys(thread_count, sizes, dtype, device):
+    arguments = CASE.arguments(device, DTYPES[dtype], **sizes)
+    with threads(thread_count):
+        assert_as_accurate_as_torch(CASE, arguments, ulps=8)
+        assert_identical(results(fused_gate_attention, arguments), results(fused_gate_attention, arguments))
+
+
+@pytest.mark.cpu_kernels
+def test_sums_carry_across_spans_of_keys_for_several_groups_of_queries(device):
+    arguments = CASE.arguments(device, batch=32, length=530, keys=-260, heads=1, head_width=40, mask="boolean")
+    arguments["attn_mask"][0, ..., :260] = False
+    arguments["attn_mask"][1] = False
+    with threads(32), torch.no_grad():
+        got = fused_gate_attention(**arguments)
+    assert_same(got, reference(**arguments))
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("thread_count", [2, 12])
+def test_every_broadcast_of_a_bias_across_teams_and_waves(thread_count, device):
+    """Several shared gradients make the backward take the rows in waves."""
+    scores = (3, 2, 200, 2100)
+    arguments = linear_arguments(scores[:1], 200, 2100, heads=2, head_width=5, device=device)
+    shapes = itertools.product(*((1, size) for size in scores))
+    with threads(thread_count):
+        assert_matches_formula(arguments, [random_bias(shape, device) for shape in shapes])
+
+
+@pytest.mark.cpu_kernels
+def test_each_gradient_alone_in_teams(device):
+    arguments = linear_arguments((1,), 40, 3000, 1, 50, device) | {"bias0": random_bias((40, 3000), device)}
+    with threads(8):
+        assert_each_gradient_alone(arguments)
 
 
 def chunked_arguments(device, dtype, heads):
@@ -177,13 +233,16 @@ def test_inference_in_several_chunks(device):
         assert_same(fused_gate_attention(**arguments), reference(**arguments))
 
 
-def test_each_gradient_alone(device):
-    arguments = linear_arguments((2,), 5, 7, 2, 3, device) | {"bias0": random_bias((5, 7), device)}
+def assert_each_gradient_alone(arguments):
     expected = results(with_biases(formula), arguments)
     frozen = arguments | {name: value.detach() for name, value in floats(arguments).items()}
     for name in floats(arguments):
         got = results(with_biases(gate_attention), frozen | {name: arguments[name]})
         assert_same(got, {"out": expected["out"], name: expected[name]})
+
+
+def test_each_gradient_alone(device):
+    assert_each_gradient_alone(linear_arguments((2,), 5, 7, 2, 3, device) | {"bias0": random_bias((5, 7), device)})
 
 
 def test_constant_mask_gets_no_gradient_beside_a_pair_bias():

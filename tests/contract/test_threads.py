@@ -1,11 +1,14 @@
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.contract.checks import LARGE, assert_same, results, threads
+from tests.contract.peak_memory import STEADY_MALLOC, WORKLOADS
 
 
 @pytest.mark.cpu_kernels
@@ -16,6 +19,19 @@ def test_any_thread_count(case, sizes, device):
     for count in (1, 2, 3, 7, 64):
         with threads(count):
             assert_same(results(case.function, arguments), expected)
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="resets and reads the peak in /proc")
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_peak_memory_on_64_threads_is_within_twice_that_on_2(workload):
+    def growth(count):
+        command = [sys.executable, "-m", "tests.contract.peak_memory", workload, str(count)]
+        root, environment = Path(__file__).parents[2], os.environ | STEADY_MALLOC
+        process = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+        assert process.returncode == 0, process.stderr
+        return int(process.stdout)
+
+    assert 0 < growth(64) <= 2 * growth(2)
 
 
 def test_calls_from_several_python_threads(case, device):

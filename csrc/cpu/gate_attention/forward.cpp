@@ -1,47 +1,84 @@
 // The forward of ops/gate_attention/kernels.h: for each block of queries, an online softmax over blocks of keys.
 // The softmax and every sum are in float, or double for float64.
+#include <optional>
+
 #include "cpu/gate_attention/scores.h"
 
 namespace fusedops::gate_attention {
 namespace {
 
+// Where the keys come in spans, this many queries go through each before the next, which repays packing it again.
+constexpr int64_t kSpanQueries = 16 * kQueryBlock;
+
 template <typename T>
 class ForwardWorker {
  public:
-  explicit ForwardWorker(const Attention& attention)
+  // It holds `span` keys at a time.
+  ForwardWorker(const Attention& attention, int64_t span)
       : attention_(attention),
-        scores_(attention),
-        v_(scores_.narrow() ? 0 : attention.keys, width_stride<T>(attention.width), scores_.paired()),
-        narrow_v_(scores_.narrow() ? attention.keys : 0),
-        block_(kQueryBlock, key_stride<T>(std::min(attention.keys, kKeyBlock))),
+        span_(span),
+        group_(span < attention.keys ? kSpanQueries : attention.queries),
+        scores_(attention, span),
+        v_(scores_.narrow() ? 0 : span, width_stride<T>(attention.width), scores_.paired()),
+        narrow_v_(scores_.narrow() ? span : 0),
+        block_(kQueryBlock, key_stride<T>(std::min(span, kKeyBlock))),
         out_(kQueryBlock, width_stride<T>(attention.width)),
-        gate_(kQueryBlock, out_.stride) {}
+        gate_(kQueryBlock, out_.stride),
+        parked_(span < attention.keys ? kSpanQueries * (out_.stride + 2) : 0) {
+    clear_all(scores_, v_, narrow_v_, block_, gate_);
+  }
 
+  // `next` is the worker's next task, or null.
   void run(const Task& task, const Task* next) {
+    for (std::optional<Task> piece = piece_of(task, task.queries.begin, 0); piece;) {
+      std::optional<Task> following;
+      if (piece->keys.end < attention_.keys) {
+        following = piece_of(task, piece->queries.begin, piece->keys.end);
+      } else if (piece->queries.end < task.queries.end) {
+        following = piece_of(task, piece->queries.end, 0);
+      }
+      run_piece(*piece, following ? following
+                        : next    ? std::optional(piece_of(*next, next->queries.begin, 0))
+                                  : std::nullopt);
+      piece = following;
+    }
+  }
+
+ private:
+  Task piece_of(const Task& task, int64_t query, int64_t key) const {
+    return {task.row,
+            task.head,
+            {query, std::min(query + group_, task.queries.end)},
+            {key, std::min(key + span_, attention_.keys)}};
+  }
+
+  void run_piece(const Task& task, const std::optional<Task>& next) {
+    if (task.keys.size() < span_) {
+      clear_all(scores_, v_, narrow_v_);
+    }
     scores_.start_task(task);
     const Matrix v = key_side(attention_, attention_.v, task);
     scores_.narrow() ? narrow_v_.fill_from(v) : v_.fill_from(v);
     for (int64_t query = task.queries.begin; query < task.queries.end; query += kQueryBlock) {
       const Range queries = {query, std::min(query + kQueryBlock, task.queries.end)};
       scores_.start_queries(task, queries);
-      const Upcoming upcoming(attention_, task, next, queries, lookahead_);
+      const Upcoming upcoming(attention_, task, next ? &*next : nullptr, queries, lookahead_);
       for (const void* array : {attention_.q, attention_.gate, static_cast<const void*>(attention_.out)}) {
         upcoming.queries_of(array);
       }
       upcoming.next_keys_of(attention_.k);
       upcoming.next_keys_of(attention_.v);
-      out_.clear();
-      std::fill_n(max_, kQueryBlock, std::numeric_limits<T>::lowest());
-      std::fill_n(sum_, kQueryBlock, T(0));
-      for (int64_t key = 0; key < attention_.keys; key += kKeyBlock) {
-        const Range keys = {key, std::min(key + kKeyBlock, attention_.keys)};
+      task.keys.begin == 0 ? start_sums() : resume_sums(query - task.queries.begin);
+      for (int64_t key = 0; key < task.keys.size(); key += kKeyBlock) {
+        const Range keys = {key, std::min(key + kKeyBlock, task.keys.size())};
+        const bool begun = task.keys.begin + key > 0;
         if (scores_.narrow()) {
           score_narrow(queries, keys);
-          raise_maxima(queries.size(), keys);
+          raise_maxima(queries.size(), begun);
           attend_narrow(queries.size(), keys);
         } else {
           score(queries, keys);
-          raise_maxima(queries.size(), keys);
+          raise_maxima(queries.size(), begun);
           exponentiate(queries.size(), keys);
           add_weighted<T>(queries.size(), keys, {block_[0], block_.stride}, v_, out_, lookahead_);
         }
@@ -49,11 +86,31 @@ class ForwardWorker {
           store(sum_ + row, load(sum_ + row) + sum_each(lanes_ + row));
         }
       }
-      finish(task, queries);
+      task.keys.end == attention_.keys ? finish(task, queries) : park_sums(query - task.queries.begin);
     }
   }
 
- private:
+  void start_sums() {
+    out_.clear();
+    std::fill_n(max_, kQueryBlock, std::numeric_limits<T>::lowest());
+    std::fill_n(sum_, kQueryBlock, T(0));
+  }
+
+  // `row` is the block's place in its group of queries.
+  void park_sums(int64_t row) const {
+    T* const parked = &parked_[row * (out_.stride + 2)];
+    std::copy_n(max_, kQueryBlock, parked);
+    std::copy_n(sum_, kQueryBlock, parked + kQueryBlock);
+    std::copy_n(out_[0], kQueryBlock * out_.stride, parked + 2 * kQueryBlock);
+  }
+
+  void resume_sums(int64_t row) {
+    const T* const parked = &parked_[row * (out_.stride + 2)];
+    std::copy_n(parked, kQueryBlock, max_);
+    std::copy_n(parked + kQueryBlock, kQueryBlock, sum_);
+    std::copy_n(parked + 2 * kQueryBlock, kQueryBlock * out_.stride, out_[0]);
+  }
+
   // Leaves the scores in block_, and the maxima of their lanes in lanes_.
   __attribute__((noinline)) void score(Range queries, Range keys) {
     const Rows<T> block = {block_[0], block_.stride};
@@ -90,7 +147,7 @@ class ForwardWorker {
 
   // Brings the running sums to the maxima in lanes_. A maximum starts at the lowest finite number, so that hidden keys
   // give exp(-inf) and never exp(-inf + inf).
-  void raise_maxima(int64_t rows, Range keys) {
+  void raise_maxima(int64_t rows, bool begun) {
     alignas(kVectorBytes) T decay[kQueryBlock];
     for (int64_t row = 0; row < kQueryBlock; row += kLanes<T>) {
       const Vec<T> maxima = reduce_each(lanes_ + row, [](Vec<T> a, Vec<T> b) { return max(a, b); });
@@ -98,7 +155,7 @@ class ForwardWorker {
       store(max_ + row, maxima);
       store(sum_ + row, load(sum_ + row) * load(decay + row));
     }
-    if (keys.begin > 0) {
+    if (begun) {
       scale_rows(out_, rows, [&](int64_t row) { return decay[row]; });
     }
   }
@@ -163,12 +220,15 @@ class ForwardWorker {
   }
 
   const Attention& attention_;
+  const int64_t span_;
+  const int64_t group_;
   Scores<T> scores_;
   const Factor<T> v_;
   const NarrowHead<T> narrow_v_;
   const Buffer<T> block_;
   const Buffer<T> out_;
   const Buffer<T> gate_;
+  const Scratch<T> parked_;         // max_, sum_ and out_ of a group's blocks, between spans
   Vec<T> lanes_[kQueryBlock] = {};  // for each query, a maximum or sum that is still spread over lanes
   T max_[kQueryBlock];
   T sum_[kQueryBlock];
@@ -178,10 +238,11 @@ class ForwardWorker {
 }  // namespace
 
 void forward(const Attention& attention, void*) {
-  const Schedule schedule(attention);
-  parallel_workers(schedule.workers, [&](int worker) {
+  const Schedule schedule = Schedule::forward(attention);
+  const int64_t span = forward_span(attention, schedule.teams);
+  parallel_workers(schedule.teams, [&](int worker) {
     dispatch_acc(attention.dtype, [&](auto acc) {
-      ForwardWorker<decltype(acc)> state(attention);
+      ForwardWorker<decltype(acc)> state(attention, span);
       const Range tasks = schedule.tasks_of(worker);
       for (int64_t index = tasks.begin; index < tasks.end; ++index) {
         state.run(schedule.tasks[index], schedule.after(index, tasks));

@@ -20,6 +20,8 @@ class NarrowHead {
  public:
   explicit NarrowHead(int64_t keys) : panels_(ceil_div(keys, kLanes<T>), kNarrowWidth<T> * kLanes<T>) {}
 
+  void clear() const { panels_.clear(); }
+
   void fill_from(const Matrix& head) const {
     for (int64_t key = 0; key < head.rows; key += kLanes<T>) {
       const Matrix part = head.row_range(key, std::min<int64_t>(kLanes<T>, head.rows - key)).transposed();

@@ -59,6 +59,8 @@ class Factor {
   Factor(int64_t depth, int64_t stride, bool paired)
       : paired(paired), buffer_(paired ? ceil_div(depth, 2) : depth, stride) {}
 
+  void clear() const { buffer_.clear(); }
+
   void fill_from(const Matrix& source) const {
     if constexpr (kCompilesPairs<T>) {
       if (paired) {

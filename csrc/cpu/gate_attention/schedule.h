@@ -1,5 +1,9 @@
 // How the attention is cut into tasks and dealt to threads. The deal depends only on the sizes, the biases' strides
 // and the thread count, so sums are formed in a fixed order.
+//
+// A thread's working set grows with the keys that it holds. So that memory does not grow with the threads, each holds
+// only a span of the keys once they are many: the forward takes the spans in turn, and the backward gives one to each
+// member of a team.
 #pragma once
 
 #include <vector>
@@ -12,27 +16,45 @@
 
 namespace fusedops::gate_attention {
 
-// Some queries of one head of one row, against all its keys.
+// Some queries of one head of one row, against some of its keys.
 struct Task {
   int64_t row;
   int64_t head;
   cpu::Range queries;
+  cpu::Range keys;
+
+  Task with_keys(cpu::Range span) const { return {row, head, queries, span}; }
 };
 
-struct Schedule {
-  explicit Schedule(const Attention& attention);
+class Schedule {
+ public:
+  static Schedule forward(const Attention& attention);
+  static Schedule backward(const Attention& attention);
 
-  cpu::Range tasks_of(int worker) const { return cpu::share(int64_t(tasks.size()), worker, workers); }
+  cpu::Range tasks_of(int team) const { return cpu::share(int64_t(tasks.size()), team, teams); }
 
-  // The task after `index` in a worker's range, or null.
+  cpu::Range keys_of(int member) const { return cpu::share(tasks[0].keys.end, member, members, kLanes<float>); }
+
+  // The task after `index` in a team's range, or null.
   const Task* after(int64_t index, cpu::Range range) const {
     return index + 1 < range.end ? &tasks[index + 1] : nullptr;
   }
 
-  int workers;
-  int64_t parts;            // above 1 only where whole heads would leave threads idle
-  std::vector<Task> tasks;  // [parts, heads of all rows], with those that share a slice of the pair bias together
+  int teams;
+  int members;              // in each team; 1 in the forward
+  int64_t parts;            // above 1 only where whole heads would leave teams idle
+  std::vector<Task> tasks;  // [parts, heads of all rows], with all keys; sharers of a pair bias's slice are together
+
+ private:
+  // Cuts heads into parts until there are about `most_tasks`.
+  Schedule(const Attention& attention, int most_teams, int members, int64_t most_tasks);
 };
+
+// How many keys each of the forward's workers holds at a time: all, or whole blocks.
+int64_t forward_span(const Attention& attention, int workers);
+
+// How many rows one schedule of the backward may take.
+int64_t backward_wave_rows(const Attention& attention);
 
 // [count, C]: one head's share of an array of [rows, length, H, C], from position `first` on.
 inline Matrix head_of(const Attention& attention, const void* array, int64_t length, const Task& task, int64_t first,
@@ -47,7 +69,7 @@ inline Matrix query_side(const Attention& attention, const void* array, const Ta
 }
 
 inline Matrix key_side(const Attention& attention, const void* array, const Task& task) {
-  return head_of(attention, array, attention.keys, task, 0, attention.keys);
+  return head_of(attention, array, attention.keys, task, task.keys.begin, task.keys.size());
 }
 
 // Lists the memory of a task's head that comes after a block of queries. One head's share of an array is a line or two

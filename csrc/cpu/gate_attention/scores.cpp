@@ -61,15 +61,15 @@ void gather(const Bias& bias, int64_t offset, Range queries, Range keys, Rows<T>
 }  // namespace
 
 template <typename T>
-Scores<T>::Scores(const Attention& attention)
+Scores<T>::Scores(const Attention& attention, int64_t keys)
     : attention_(attention),
       narrow_(is_narrow<T>(attention.width)),
       scale_(T(1 / std::sqrt(double(attention.width)))),
       q_(kQueryBlock, width_stride<T>(attention.width)),
-      k_transposed_(narrow_ ? 0 : attention.width, key_stride<T>(attention.keys), uses_pairs<T>(attention)),
+      k_transposed_(narrow_ ? 0 : attention.width, key_stride<T>(keys), uses_pairs<T>(attention)),
       q_pairs_(paired() ? kQueryBlock : 0, q_.stride),
-      narrow_k_(narrow_ ? attention.keys : 0),
-      key_bias_(1, key_stride<T>(attention.keys)),
+      narrow_k_(narrow_ ? keys : 0),
+      key_bias_(1, key_stride<T>(keys)),
       no_bias_(1, kKeyBlock) {}
 
 template <typename T>
@@ -80,15 +80,15 @@ void Scores<T>::start_task(const Task& task) {
   pair_count_ = 0;
   for (int index = 0; index < attention_.bias_count; ++index) {
     const Bias& bias = attention_.biases[index];
-    const int64_t offset = attention_.offset(bias.strides, task.row, task.head);
+    const int64_t offset = attention_.offset(bias.strides, task.row, task.head) + task.keys.begin * bias.strides.key;
     if (bias.strides.query == 0) {
-      gather<T>(bias, offset, {0, 1}, {0, attention_.keys}, {key_bias_[0], 0}, true);
+      gather<T>(bias, offset, {0, 1}, {0, task.keys.size()}, {key_bias_[0], 0}, true);
     } else {
       pairs_[pair_count_] = &bias;
       pair_offsets_[pair_count_++] = offset;
     }
   }
-  std::fill(key_bias_[0] + attention_.keys, key_bias_[1], kHidden<T>);
+  std::fill(key_bias_[0] + task.keys.size(), key_bias_[1], kHidden<T>);
 }
 
 template <typename T>

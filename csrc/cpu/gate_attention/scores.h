@@ -26,7 +26,11 @@ struct NarrowScores {
 template <typename T>
 class Scores {
  public:
-  explicit Scores(const Attention& attention);
+  // For tasks of up to `keys` keys. Every range of keys below counts from the task's first.
+  Scores(const Attention& attention, int64_t keys);
+
+  // Call it before the first task, and before one with fewer keys than the last.
+  void clear() const { clear_all(q_, k_transposed_, q_pairs_, narrow_k_, no_bias_); }
 
   void start_task(const Task& task);
   void start_queries(const Task& task, Range queries);

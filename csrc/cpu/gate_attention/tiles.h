@@ -23,11 +23,11 @@ inline constexpr int kScoreRows = 4;
 template <typename T>
 inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
 
-// A row-major array in scratch memory. It starts as zeros, which pad whatever is copied into it.
+// A row-major array in scratch memory. Its user clears it first, and the zeros pad whatever is copied into it.
 template <typename T>
 class Buffer {
  public:
-  Buffer(int64_t rows, int64_t stride) : stride(stride), size_(rows * stride), memory_(size_) { clear(); }
+  Buffer(int64_t rows, int64_t stride) : stride(stride), size_(rows * stride), memory_(size_) {}
 
   T* operator[](int64_t row) const { return memory_.data() + row * stride; }
   void clear() const { std::fill_n(memory_.data(), size_, T(0)); }
@@ -41,6 +41,11 @@ class Buffer {
   const int64_t size_;
   const Scratch<T> memory_;
 };
+
+template <typename... Buffers>
+void clear_all(const Buffers&... buffers) {
+  (buffers.clear(), ...);
+}
 
 // Some rows of an array, from some column on.
 template <typename T>

@@ -8,8 +8,8 @@
 
 #include "cpu/common/pack.h"
 #include "cpu/common/scratch.h"
+#include "cpu/common/team.h"
 #include "cpu/gru/stage.h"
-#include "cpu/gru/team.h"
 
 namespace fusedops::gru {
 namespace {
@@ -302,12 +302,12 @@ void run_plan(const Recurrence& recurrence, const Plan& plan) {
     return;
   }
   const cpu::Scratch<Acc<P>> buffers(groups * buffer_size);
-  std::vector<SliceProgress> progress(plan.workers);
+  std::vector<cpu::SliceProgress> progress(plan.workers);
   cpu::parallel_workers(plan.workers, [&](int worker) {
     const int index = worker / plan.members;
     const Group<P> group(recurrence, plan, weights, index, buffers.data() + index * buffer_size);
-    run_in_team(&progress[index * plan.members], plan.members, worker % plan.members, group.phases(),
-                [&](int64_t phase, int slice) { group.run_phase(phase, slice); });
+    cpu::run_in_team(&progress[index * plan.members], plan.members, worker % plan.members, group.phases(),
+                     [&](int64_t phase, int slice) { group.run_phase(phase, slice); });
   });
 }
 

@@ -1,8 +1,8 @@
-#include "cpu/gru/team.h"
+#include "cpu/common/team.h"
 
 #include <thread>
 
-namespace fusedops::gru {
+namespace fusedops::cpu {
 namespace {
 
 // Some tens of microseconds. A member that is later than that has probably lost its core.
@@ -16,11 +16,17 @@ void pause() {
 #endif
 }
 
+// Finishes a slice's phase even when its body throws, or the others would wait for ever.
+struct Finisher {
+  SliceProgress& slice;
+  int64_t phase;
+
+  ~Finisher() { slice.finished.store(phase + 1, std::memory_order_release); }
+};
+
 }  // namespace
 
-void run_in_team(SliceProgress* slices, int members, int member, int64_t phases,
-                 cpu::FunctionRef<void(int64_t, int)> body) {
-  slices[member].attended.store(true, std::memory_order_relaxed);
+void run_in_team(SliceProgress* slices, int members, int member, int64_t phases, FunctionRef<void(int64_t, int)> body) {
   for (int64_t phase = 0; phase < phases; ++phase) {
     for (int turn = 0; turn < members; ++turn) {
       const int index = (member + turn) % members;
@@ -30,8 +36,10 @@ void run_in_team(SliceProgress* slices, int members, int member, int64_t phases,
         const bool may_claim = index == member || impatient || !slice.attended.load(std::memory_order_relaxed);
         int64_t unclaimed = phase;
         if (may_claim && slice.claimed.compare_exchange_strong(unclaimed, phase + 1, std::memory_order_relaxed)) {
+          // Nobody waits again for a member that was late, until it is back.
+          slice.attended.store(index == member, std::memory_order_relaxed);
+          const Finisher finisher = {slice, phase};
           body(phase, index);
-          slice.finished.store(phase + 1, std::memory_order_release);
           break;
         }
         if (impatient) {
@@ -44,4 +52,4 @@ void run_in_team(SliceProgress* slices, int members, int member, int64_t phases,
   }
 }
 
-}  // namespace fusedops::gru
+}  // namespace fusedops::cpu
