@@ -132,9 +132,9 @@ def call_obstacle(x: Any) -> str | None:
 
 def is_autocast(x: Tensor) -> bool:
     """Whether autocast would lower a product of `x`."""
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float64 or x.is_meta:
         return False
-    return torch.is_autocast_enabled("cpu") if x.is_cpu else x.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type)
 
 
 def dtype_obstacle(x: Tensor, weight: Tensor) -> str | None:

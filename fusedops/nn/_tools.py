@@ -45,7 +45,8 @@ def tool_obstacle() -> str | None:
 
 def needs_whole_graph() -> bool:
     """Whether torch.export or `torch.compile(fullgraph=True)` is tracing."""
-    return torch.compiler.is_exporting() or (is_dynamo_compiling() and _dynamo_forbids_breaks())
+    # torch 2.11's Dynamo takes `is_exporting` to be always true. A strict export forbids breaks too.
+    return _dynamo_forbids_breaks() if is_dynamo_compiling() else torch.compiler.is_exporting()
 
 
 @traced_as_constant

@@ -102,6 +102,8 @@ class GRU(nn.RNNBase):
             return obstacle
         if hx is not None and (kind := unusual_tensor(hx)):
             return f"`hx` is {kind}"
+        if hx is not None and dtype_obstacle(hx, weights[0]):
+            return f"`hx` is {hx.dtype} and its weights are {weights[0].dtype}"
         return None if _tools.is_exporting_to_onnx() else self._device_obstacle(x, load=True)
 
     def _device_obstacle(self, x: Tensor, load: bool) -> str | None:

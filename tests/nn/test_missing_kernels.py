@@ -62,7 +62,7 @@ causes = pytest.mark.parametrize("cause", ["use_formula", "failed_build"])
 @causes
 @pytest.mark.parametrize("name", ["bert", "gpt2", *models.OTHERS])
 def test_the_very_ops_of_the_stock_model_run(name, cause, request):
-    reason, model = request.getfixturevalue(cause), models.build(name)
+    model, reason = models.build(name), request.getfixturevalue(cause)
     patched = patched_copy(model.stock)
     with pytest.warns(UserWarning, match=f"runs unfused, because {reason}$"):
         assert ops_of(patched, model.inputs) == ops_of(model.stock, model.inputs)
@@ -81,7 +81,7 @@ def test_torchs_layer_keeps_its_fast_path(cause, request):
 @causes
 @pytest.mark.parametrize("name", ["bert", "transformer", "gru"])
 def test_compiling_runs_the_original_code_too(name, cause, request):
-    reason, model = request.getfixturevalue(cause), models.build(name)
+    model, reason = models.build(name), request.getfixturevalue(cause)
     torch.compiler.reset()
     compiled = torch.compile(patched_copy(model.stock), backend="eager", fullgraph=name != "gru")
     with pytest.warns(UserWarning, match=reason):
@@ -113,8 +113,10 @@ def test_a_slower_gru_stays_out_of_a_compiled_graph_as_torchs_does(gru_is_slower
 def test_a_slower_gru_is_fused_where_the_graph_must_be_whole(gru_is_slower):
     stock, x, longer = gru_is_slower.stock, gru_is_slower.inputs["input"], sample(9, 3, 5)
     assert_same(torch.compile(patched_copy(stock), fullgraph=True, backend="eager")(x), stock(x))
-    program = torch.export.export(patched_copy(stock), (x,), dynamic_shapes=({0: torch.export.Dim("steps")},))
-    assert_same(program.module()(longer), stock(longer))
+    steps = ({0: torch.export.Dim("steps")},)
+    for strict in (False, True):
+        program = torch.export.export(patched_copy(stock), (x,), dynamic_shapes=steps, strict=strict)
+        assert_same(program.module()(longer), stock(longer))
 
 
 def test_a_machine_with_no_compiler(tmp_path):

@@ -54,6 +54,16 @@ def test_a_wrong_input_dtype_gives_torchs_error(ours, dtype, form):
     assert str(got.value) == str(expected.value)
 
 
+@both_grus
+def test_a_wrong_dtype_of_the_first_states_gives_torchs_error(ours):
+    stock, inputs = nn.GRU(3, 4), (torch.ones(5, 3), sample(1, 4))
+    with pytest.raises(RuntimeError, match="dtype") as expected:
+        stock(*inputs)
+    with pytest.raises(RuntimeError, match="dtype") as got:
+        ours(stock)(*inputs)
+    assert str(got.value) == str(expected.value)
+
+
 def test_a_wrong_input_dtype_is_a_value_error_for_paddles_cell_too():
     with pytest.raises(ValueError, match=r"input must have the weights' dtype, torch\.float32, got torch\.float64"):
         fusedops.nn.GRU(3, 4, reset_after=False)(sample(5, 3))
