@@ -54,7 +54,8 @@ def run(folder: Path, environment: dict[str, str], verbose: bool) -> tuple[bool,
 
 def included_files(folder: Path) -> set[Path]:
     """Everything that the compilers read."""
-    listing = subprocess.run([toolchain.find_ninja(), "-t", "deps"], cwd=folder, capture_output=True, check=True).stdout
+    with no_fork:  # a child that inherited the pipe would keep it from ever ending
+        listing = subprocess.check_output([toolchain.find_ninja(), "-t", "deps"], cwd=folder)
     return {(folder / os.fsdecode(line[4:])).resolve() for line in listing.splitlines() if line.startswith(b"    ")}
 
 
