@@ -89,6 +89,11 @@ def boxed_caller(op: OpOverload) -> Callable[..., Any]:
     return partial(_C._dispatch_call_boxed, op._handle)
 
 
+is_legacy_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+remove_legacy_batch: Callable[[torch.Tensor, int, int, int], torch.Tensor] = torch._remove_batch_dim
+add_legacy_batch: Callable[[torch.Tensor, int, int], torch.Tensor] = torch._add_batch_dim
+
+
 def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 

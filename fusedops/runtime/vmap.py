@@ -8,8 +8,15 @@ from torch import Tensor
 
 from fusedops.runtime.infer import prefix_layouts
 from fusedops.runtime.kernel_op import KernelOp
-from fusedops.runtime.torch_private import is_transform_wrapper
-from fusedops.runtime.values import as_result, map_tensors, tensors_of
+from fusedops.runtime.torch_private import (
+    add_legacy_batch,
+    is_legacy_batched,
+    is_transform_wrapper,
+    remove_legacy_batch,
+)
+from fusedops.runtime.values import as_result, flatten, map_tensors, tensors_of
+
+_LEGACY_LEVELS = 64
 
 
 def vmap_rule(kernel: KernelOp) -> Callable[..., tuple[Any, Any]]:
@@ -19,6 +26,22 @@ def vmap_rule(kernel: KernelOp) -> Callable[..., tuple[Any, Any]]:
         return as_result(outputs), as_result([map_tensors(lambda _: 0, value) for value in outputs])
 
     return rule
+
+
+def legacy_vmap_kernel(kernel: KernelOp) -> Callable[..., Any]:
+    """For torch's older vmap, which `is_grads_batched` and `jacobian(vectorize=True)` still use."""
+
+    def run(*args: Any) -> Any:
+        first = next(value for value in flatten(args)[0] if isinstance(value, Tensor) and is_legacy_batched(value))
+        # A tensor does not tell its levels, but one that lacks a level takes the size that it is offered.
+        sizes = ((level, remove_legacy_batch(first, level, 0, 0).shape[0]) for level in range(_LEGACY_LEVELS))
+        level, size = next((level, size) for level, size in sizes if size)
+        plain = [_with_dims(lambda tensor, _: remove_legacy_batch(tensor, level, size, 0), arg, None) for arg in args]
+        in_dims = [[0] * len(arg) if isinstance(arg, list) else 0 for arg in args]
+        outputs = _in_a_loop(kernel, size, in_dims, plain)
+        return as_result([map_tensors(lambda tensor: add_legacy_batch(tensor, 0, level), value) for value in outputs])
+
+    return run
 
 
 def _with_dims(function: Callable[[Tensor, int | None], Tensor], value: Any, dims: Any) -> Any:

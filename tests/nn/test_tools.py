@@ -70,6 +70,12 @@ def test_forward_mode_derivatives(name, patched):
 
 
 @every_block
+def test_vectorised_jacobians(name):
+    x = sample(2, 1, WIDTH).detach()
+    assert_same(*(torch.autograd.functional.jacobian(module, x, vectorize=True) for module in pair(name)))
+
+
+@every_block
 @patched_and_built
 def test_flops_are_counted(name, patched):
     def flops(module):
