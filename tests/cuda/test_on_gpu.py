@@ -127,6 +127,20 @@ def test_feedforward_past_32_bit_offsets():
         torch.testing.assert_close(result[-2000:], result[:2000])
 
 
+@for_each(CASES)
+def test_running_out_of_memory_is_torchs_own_error(case):
+    arguments = case.arguments("cuda", torch.float32, batch=20_000, length=16, width=64)
+    step(case, case.arguments("cuda", torch.float32))
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**24) / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. Tried to allocate"):
+            case.function(**arguments)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert step(case, arguments)["out"].isfinite().all()
+
+
 def test_a_users_plugin(tmp_path):
     new.run(tmp_path / "gpu_swish")
     ops = fusedops.load("gpu_swish", [*tmp_path.rglob("*.cpp"), *tmp_path.rglob("*.cu")])
