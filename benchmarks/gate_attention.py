@@ -112,7 +112,7 @@ WORKLOADS = [
             device="cuda",
             dtype=torch.bfloat16,
         )
-        for length in (256, 384, 512)
+        for length in (256, 383, 512)
     ),
 ]
 

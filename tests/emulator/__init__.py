@@ -1,13 +1,20 @@
 """Runs the CUDA kernels on the CPU: the host compiler builds the same .cu files against include/ and src/."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
+import json
+import os
 import subprocess
+import tempfile
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 from fusedops.build import BuildError, cache, toolchain
-from fusedops.ops._sources import AVX2, CSRC, CUDA, Backend, runnable_cpu_backends
+from fusedops.ops._sources import AVX2, CSRC, CUDA, Backend, Gpu, runnable_cpu_backends
 
 HERE = Path(__file__).resolve().parent
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}")
@@ -22,6 +29,10 @@ class _Emulated(Backend):
 
     tensor_device = "cpu"
 
+    def gpus(self):
+        name = os.environ.get("FUSEDOPS_EMULATED_GPU", "sm_90")
+        return {torch.device("cpu"): Gpu(f"emulated {name}", int(name.removeprefix("sm_")) / 10)}
+
     def recipe(self, name, sources):
         host = super().recipe(name, tuple(path for path in sources if path.suffix != ".cu"))
         objects = _objects(path for path in sources if path.suffix == ".cu")
@@ -29,6 +40,15 @@ class _Emulated(Backend):
 
 
 EMULATED = _Emulated("emulated", "cuda", CUDA.cflags)
+
+
+@contextlib.contextmanager
+def counted():
+    """A list that, afterwards, holds the counts of each launch. src/counts.cpp defines them."""
+    launches = []
+    with tempfile.NamedTemporaryFile() as file, mock.patch.dict(os.environ, FUSEDOPS_EMULATOR_COUNTS=file.name):
+        yield launches
+        launches += map(json.loads, file)
 
 
 @functools.cache

@@ -67,7 +67,7 @@ __global__ void stage(float* data, int pending, int) {
   float* slots = shared_memory<float>();
   if (threadIdx.x == 0) {
     for (int group = 0; group < 2; ++group) {
-      copy_to_shared(slots + 4 * group, data + 4 * group, 4);
+      ptx::cp_async(slots + 4 * group, data + 4 * group, kVectorBytes);
       ptx::cp_async_commit();
     }
     pending == 0 ? ptx::cp_async_wait<0>() : ptx::cp_async_wait<1>();
@@ -145,6 +145,11 @@ __global__ void chain_products(float* data, int transpose_a, int transpose_b) {
   }
 }
 
+// Each lane reads a number `global_stride` from its neighbour's, and leaves it `shared_stride` from its neighbour's.
+__global__ void scatter(float* data, int global_stride, int shared_stride) {
+  shared_memory<float>()[threadIdx.x * shared_stride] = data[threadIdx.x * global_stride];
+}
+
 using Probe = void (*)(float*, int, int);
 
 Probe find(const std::string& name) {
@@ -158,6 +163,7 @@ Probe find(const std::string& name) {
   PROBE(read_shared)
   PROBE(copy_vector)
   PROBE(stage)
+  PROBE(scatter)
   PROBE(reduce)
   PROBE(round_trip<BFloat16>)
   PROBE(round_trip<Float16>)

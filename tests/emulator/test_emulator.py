@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.emulator import counted
+
 
 def counting(count=256):
     return torch.arange(float(count))
@@ -110,3 +112,14 @@ def test_conversions_round_as_torch_does(probe, name, dtype):
     values = torch.cat([every.float(), ties, ties.nextafter(2 * ties), torch.tensor([65519.9, 65520, 3.4e38, 1e-40])])
     rounded = probe(f"round_trip<{name}>", values.clone(), len(values))
     torch.testing.assert_close(rounded, values.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("strides", "transactions", "conflicts"), [((1, 1), 4, 0), ((2, 2), 8, 1), ((8, 32), 32, 31), ((0, 33), 1, 0)]
+)
+def test_transactions_and_bank_conflicts_are_counted(probe, strides, transactions, conflicts):
+    with counted() as launches:
+        probe("scatter", counting(), *strides, threads=32, shared_bytes=8192)
+    assert launches == [
+        {"shared_bytes": 8192, "mma": 0, "requests": 1, "transactions": transactions, "conflicts": conflicts}
+    ]

@@ -237,7 +237,11 @@ class ForwardWorker {
 
 }  // namespace
 
-void forward(const Attention& attention, void*) {
+bool keeps_ungated() { return false; }
+
+int64_t forward_workspace_bytes(const Attention&) { return 0; }
+
+void forward(const Attention& attention, void*, void*) {
   const Schedule schedule = Schedule::forward(attention);
   const int64_t span = forward_span(attention, schedule.teams);
   parallel_workers(schedule.teams, [&](int worker) {

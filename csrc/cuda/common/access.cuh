@@ -130,15 +130,4 @@ __device__ __forceinline__ void store(T* destination, const Acc<T> (&values)[N],
   store_packet(destination, to_packet<T>(values), count...);
 }
 
-// Fills an aligned 16 bytes of shared memory with the first `count` elements at any global address, then zeros. They
-// are there after ptx::cp_async_commit, ptx::cp_async_wait and, for other threads, a barrier.
-template <class T>
-__device__ __forceinline__ void copy_to_shared(T* shared, const T* global, int64_t count) {
-  if (count >= kVectorWidth<T> && is_aligned(global)) {
-    ptx::cp_async(shared, global, kVectorBytes);
-  } else {
-    store_packet(shared, load_packet<kVectorWidth<T>>(global, count));
-  }
-}
-
 }  // namespace fusedops::cuda

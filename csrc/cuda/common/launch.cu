@@ -47,6 +47,12 @@ DeviceLimits device_limits() {
   return {multiprocessors, static_cast<size_t>(shared_bytes)};
 }
 
+int compiled_capability() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, upload_kernel), "compiled_capability");
+  return attributes.ptxVersion;
+}
+
 void upload(int64_t* destination, const int64_t* source, int64_t count, void* stream) {
   for (int64_t first = 0; first < count; first += kPieceSize) {
     Piece piece = {};

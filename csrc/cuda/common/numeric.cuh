@@ -36,6 +36,9 @@ constexpr double kLog2E = 1.4426950408889634;
 __device__ __forceinline__ float fast_exp(float x) { return ptx::exp2(x * static_cast<float>(kLog2E)); }
 __device__ __forceinline__ double fast_exp(double x) { return exp(x); }
 
+__device__ __forceinline__ float fast_exp2(float x) { return ptx::exp2(x); }
+__device__ __forceinline__ double fast_exp2(double x) { return exp2(x); }
+
 __device__ __forceinline__ float sigmoid(float x) { return ptx::reciprocal(1.0f + fast_exp(-x)); }
 __device__ __forceinline__ double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 

@@ -1,5 +1,8 @@
-// One function for each PTX instruction that the kernels need (sm_80 and newer). The test suite's emulator replaces
-// this file and <cuda_runtime.h>, and nothing else, so keep logic out of it.
+// One function for each PTX instruction that the kernels need. The test suite's emulator replaces this file and
+// <cuda_runtime.h>, and nothing else, so keep logic out of it.
+//
+// Compute capability 7.5 lacks the packed conversions, which NVIDIA's headers make up for; the asynchronous copy, which
+// is then a plain one; and these tensor cores, whose kernels are never launched there.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,6 +12,9 @@
 #if !defined(__CUDACC__)
 #include <emulated_ptx.h>
 #else
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 namespace fusedops::cuda::ptx {
 
@@ -36,17 +42,15 @@ __device__ __forceinline__ void store_vector(void* destination, const uint32_t (
   }
 }
 
-// Round to nearest even. The instruction's first operand goes to the upper half.
+// Round to nearest even.
 __device__ __forceinline__ uint32_t pack_bfloat16(float low, float high) {
-  uint32_t packed;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  return packed;
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
 }
 
 __device__ __forceinline__ uint32_t pack_float16(float low, float high) {
-  uint32_t packed;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  return packed;
+  const __half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
 }
 
 __device__ __forceinline__ float widen_float16(uint16_t bits) {
@@ -68,6 +72,8 @@ __device__ __forceinline__ float reciprocal(float x) {
   return y;
 }
 
+#if __CUDA_ARCH__ >= 800
+
 // c += a @ b; mma.cuh has the layouts.
 __device__ __forceinline__ void mma_bfloat16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   asm volatile(
@@ -81,6 +87,13 @@ __device__ __forceinline__ void mma_float16(float (&c)[4], const uint32_t (&a)[4
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
+
+#else
+
+__device__ __forceinline__ void mma_bfloat16(float (&)[4], const uint32_t (&)[4], const uint32_t (&)[2]) { __trap(); }
+__device__ __forceinline__ void mma_float16(float (&)[4], const uint32_t (&)[4], const uint32_t (&)[2]) { __trap(); }
+
+#endif
 
 // Loads `Count` 8x8 matrices of 16-bit elements from shared memory. Lane 8m + i gives the address of row i of matrix
 // m. Register m of lane 4g + t receives elements (g, 2t) and (g, 2t + 1) of matrix m, or of its transpose.
@@ -111,22 +124,32 @@ __device__ __forceinline__ void ldmatrix(uint32_t (&r)[Count], const void* row) 
   }
 }
 
-// Starts to fill 16 bytes of shared memory with `bytes` (0 to 16) from global memory, then zeros. Both addresses are
-// multiples of 16, even when `bytes` is 0.
+// Starts to fill 16 bytes of shared memory from global memory, or with zeros if `bytes` is 0 and not 16. Both addresses
+// are multiples of 16 either way.
 __device__ __forceinline__ void cp_async(void* shared, const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(bytes)
                : "memory");
+#else
+  *static_cast<uint4*>(shared) = bytes > 0 ? *static_cast<const uint4*>(global) : uint4{};
+#endif
 }
 
 // Closes a group of this thread's copies.
-__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 // Waits for all but the latest `GroupsLeft` of this thread's groups. Other threads see the data after a barrier.
 template <int GroupsLeft>
 __device__ __forceinline__ void cp_async_wait() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" : : "n"(GroupsLeft) : "memory");
+#endif
 }
 
 }  // namespace fusedops::cuda::ptx

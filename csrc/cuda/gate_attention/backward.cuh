@@ -1,61 +1,66 @@
-// What the backward's kernels share. With g = d_out * sigmoid(gate):
-//   d_p = g @ v^T,   mean[i] = sum over j of p[i, j] * d_p[i, j],   d_s = p * (d_p - mean)
+// What the backward's kernels share. With o the result before the gate, and g = d_out * sigmoid(gate):
+//   d_p = g @ v^T,   mean[i] = g[i] . o[i] = sum over j of p[i, j] * d_p[i, j],   d_s = p * (d_p - mean)
+//
+// They work on transposed tiles, with a row for each key. p and d_s are then the left operands of d_v and d_k as they
+// lie in registers.
 #pragma once
 
-#include "cuda/gate_attention/scores.cuh"
+#include "cuda/gate_attention/biases.cuh"
 
 namespace fusedops::gate_attention {
 
-// The workspace starts with `mean`, [rows, H, R] of Acc.
-inline int64_t mean_bytes(const Attention& attention) {
-  const int64_t count = attention.rows * attention.heads * attention.queries;
-  return round_up(count * size_of(acc_dtype(attention.dtype)), kVectorBytes);
+enum Statistic { kMaximum, kInverseSum, kMean, kStatistics };
+
+// What gives p = 0 past the last query.
+template <class A>
+__device__ __forceinline__ A filler_of(int statistic) {
+  return statistic == kMaximum ? A(INFINITY) : A(0);
 }
 
-// p and d_p of a tile. p is 0 past the last query and the last key.
-template <class T, int Width>
-struct Weights {
-  using A = Acc<T>;
-  using Tiles = Scores<T, Width>;
+// Three numbers for each query: [rows, H, kStatistics, padded] of Acc.
+struct Statistics {
+  void* data;
+  int padded;
 
-  __device__ __forceinline__ Weights(const Tiles& tiles, const Attention& attention, const Gradients& grads,
-                                     const Position& at, Changed changed, int64_t channel) {
-    A softmax[2][2] = {{A(INFINITY), 0}, {A(INFINITY), 0}};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t index = tiles.query_index(at, half);
-      if (index >= 0) {
-        load(softmax[half], static_cast<const A*>(attention.softmax) + 2 * index, 2);
-      }
-    }
-    tiles.template compute<true>(at, changed, channel, grads.out, p, d);
-    p.for_each([&](int half, A& score) { score = fast_exp(score - softmax[half][0]) * softmax[half][1]; });
+  template <class A>
+  __device__ __forceinline__ A* line(int row_and_head, int statistic) const {
+    return static_cast<A*>(data) + (int64_t{row_and_head} * kStatistics + statistic) * padded;
   }
-
-  // Turns d from d_p into d_s.
-  __device__ __forceinline__ void center(const A (&mean)[2]) {
-    d.zip(p, [&](int half, A& gradient, A weight) { gradient = weight * (gradient - mean[half]); });
-  }
-
-  // The same, with the mean that the queries' kernel left in the workspace.
-  __device__ __forceinline__ void center(const Tiles& tiles, const Gradients& grads, const Position& at) {
-    A mean[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t index = tiles.query_index(at, half);
-      mean[half] = index < 0 ? A(0) : static_cast<const A*>(grads.workspace)[index];
-    }
-    center(mean);
-  }
-
-  typename Tiles::Square p;
-  typename Tiles::Square d;
 };
 
-// What bias_gradients needs after `mean`.
+// The statistics of a step's queries, in shared memory.
+template <class A, int Count>
+struct StepStatistics {
+  A lines[kStatistics][Count];
+
+  // A warp starts to copy each line.
+  __device__ __forceinline__ void load(const Statistics& all, int row_and_head, int query) {
+    const int statistic = warp_index();
+    if (statistic < kStatistics) {
+      load_line(lines[statistic], all.line<A>(row_and_head, statistic) + query, all.padded - query,
+                filler_of<A>(statistic), lane_index());
+    }
+  }
+
+  // Turns scores into p, and d_p into d_s, for the queries from `first` on.
+  template <class Square>
+  __device__ __forceinline__ void apply(Square& p, Square& d, int first) const {
+    p.for_each([&](int line, int place, A& score) {
+      const auto of = [&](Statistic statistic) {
+        return load_packet<2>(lines[statistic] + first + Square::col_of(place / 2 * 2))[place % 2];
+      };
+      score = fast_exp2(score - of(kMaximum)) * of(kInverseSum);
+      d(line, place) = score * (d(line, place) - of(kMean));
+    });
+  }
+};
+
+// Replaces d_out with g, and writes d_gate, the statistics and, beside `ungated`, attention.out.
+void prepare_backward(const Attention& attention, const Gradients& grads, const Statistics& statistics, void* stream);
+
 int64_t bias_workspace_bytes(const Attention& attention);
 
-// Reads g and `mean`.
-void bias_gradients(const Attention& attention, const Gradients& grads, void* stream);
+void bias_gradients(const Attention& attention, const Scores& scores, const void* g, const Statistics& statistics,
+                    void* workspace, void* stream);
 
 }  // namespace fusedops::gate_attention

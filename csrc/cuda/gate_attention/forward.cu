@@ -1,9 +1,8 @@
 // The forward of ops/gate_attention/kernels.h. A block takes a tile of queries through all the keys with an online
-// softmax. Sums are in float, or double for float64; for half types the weights are rounded before they meet v.
-#include <algorithm>
-#include <cfloat>
-
-#include "cuda/gate_attention/scores.cuh"
+// softmax, and copies each step's keys and values while it works on the step before. Sums are in float, or double for
+// float64; for half types the weights are rounded before they meet v.
+#include "cuda/gate_attention/biases.cuh"
+#include "cuda/gate_attention/shapes.cuh"
 
 namespace fusedops::gate_attention {
 namespace {
@@ -11,62 +10,155 @@ namespace {
 // A chunk's projections in inference, for each multiprocessor: enough work to make the launches negligible.
 constexpr int64_t kChunkBytesPerMultiprocessor = 2 << 20;
 
+// float and double stay within the 64 KiB of shared memory of compute capability 7.5.
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads<T>, kForwardBlocks<T, Width>)
-    forward_kernel(const __grid_constant__ Attention attention) {
+constexpr auto shape_of() {
+  if constexpr (sizeof(T) > 2) {
+    return Shape<T, Width, 1, Width == kWidestTile<T> ? 16 : 32, 3>{};
+  } else if constexpr (Width == 32) {
+    return Shape<T, Width, 2, 64, 2>{};
+  } else if constexpr (Width == 64) {
+    return Shape<T, Width, 1, 64, 3>{};
+  } else {
+    return Shape<T, Width, 1, 32, 2>{};
+  }
+}
+
+template <class S, class T = typename S::T>
+struct Shared {
+  struct Step {
+    Tile<T, S::kStep, S::kWidth> k;
+    Tile<T, S::kStep, S::kWidth> v;
+    Acc<T> key_bias[S::kStep];
+  };
+
+  Tile<T, S::kRows, S::kWidth> q;
+  Step steps[2];
+  Tile<T, sizeof(T) == 2 ? 1 : S::kRows, S::kStep> spare;
+};
+
+// Writes a warp's results, with and without the gate.
+template <class S, class T>
+__device__ __forceinline__ void write_results(const Scores& scores, Fragment<Acc<T>, S::kStrips, S::kWidth>& sums,
+                                              T* own_rows, const HeadView<T>& out) {
+  constexpr int kCount = kVectorWidth<T>;
+  using Each = Vectors<T, S::kWarpRows, S::kWidth, kWarpSize>;
+  const auto beside_out = [&](const void* array, int row, int col) {
+    return static_cast<T*>(const_cast<void*>(array)) + (out.at(row, col) - static_cast<T*>(scores.out));
+  };
+  Packet<T, kCount> gates[Each::kTurns] = {};
+  if (scores.gate) {
+    Each::for_each(lane_index(), [&](int turn, int row, int col) {
+      gates[turn] = load_packet<kCount>(beside_out(scores.gate, row, col), out.count_at(row, col));
+    });
+  }
+  for_each_vector(sums, own_rows, [&](int turn, int row, int col, Packet<T, kCount> result) {
+    if (scores.ungated) {
+      store_packet(beside_out(scores.ungated, row, col), result, out.count_at(row, col));
+    }
+    if (scores.gate) {
+      Acc<T> gated[kCount];
+      unrolled<kCount>([&](int index) { gated[index] = result[index] * sigmoid(gates[turn][index]); });
+      result = to_packet<T>(gated);
+    }
+    store_packet(out.at(row, col), result, out.count_at(row, col));
+  });
+}
+
+template <class S>
+__global__ void __launch_bounds__(kThreads, S::kBlocks) forward_kernel(const __grid_constant__ Scores scores) {
+  using T = typename S::T;
   using A = Acc<T>;
-  using Tiles = Scores<T, Width>;
-  const Tiles tiles(attention);
-  const auto [row, head, query, channel] = tiles.share(attention.queries);
-  Position at = {row, head, query, 0};
+  using Square = Fragment<A, S::kStrips, S::kStep>;
+  constexpr int kLines = Square::kLines;
+  Shared<S>& shared = *shared_memory<Shared<S>>();
 
+  // A grid has fewer than 2^31 blocks, so the divisions can be narrow.
+  const unsigned slices = S::slices(scores);
+  const unsigned tiles = ceil_div(scores.queries, S::kRows);
+  const unsigned heads = scores.heads;
+  const unsigned tile = blockIdx.x / slices;
+  const int channel = blockIdx.x % slices * S::kWidth;
+  const int row = tile / tiles / heads;
+  const int head = tile / tiles % heads;
+  const int first_query = tile % tiles * S::kRows;
+  const int keys = scores.keys;
+  const int own_row = warp_index() * S::kWarpRows;
+  const int own_query = first_query + own_row;
+
+  const HeadView<T> q = head_of<T>(scores, scores.q, scores.queries, row, head);
+  const HeadView<T> k = head_of<T>(scores, scores.k, keys, row, head);
+  const HeadView<T> v = head_of<T>(scores, scores.v, keys, row, head).from(0, channel);
+  const A* const key_bias = scores.key_bias_of<A>(row, head);
+  const auto load_step = [&](auto& step, int key) {
+    load_tile<kThreads>(step.k, k.from(key));
+    load_tile<kThreads>(step.v, v.from(key));
+    load_line(step.key_bias, key_bias + key, scores.padded_keys - key, A(-INFINITY), threadIdx.x);
+  };
+  PairBiases<T, Rows::kQueries, S::kStrips, S::kStep> pair_biases(scores, row, head, own_query);
+  load_tile<kThreads>(shared.q, q.from(first_query));
+  load_step(shared.steps[0], 0);
+  pair_biases.fetch(0);
+  finish_copies();
+
+  const LeftRows<T, S::kStrips, S::kWidth> queries(shared.q[own_row]);
+  const A scale = scale_of<A>(scores) * A(kLog2E);
   // Starting from the lowest finite number, hidden keys give exp(-inf) and never exp(-inf + inf).
-  constexpr A kLowest = sizeof(A) == 8 ? A(-DBL_MAX) : A(-FLT_MAX);
-  A maximum[2] = {kLowest, kLowest};
-  A sum[2] = {};  // of this lane's columns
-  typename Tiles::Slice out;
-  for (; at.key < attention.keys; at.key += kTile<T>) {
-    typename Tiles::Square scores;
-    tiles.template compute<false>(at, {at.key == 0, true}, channel, nullptr, scores, scores);
-    A highest[2] = {maximum[0], maximum[1]};
-    scores.for_each([&](int half, A score) { highest[half] = fmax(highest[half], score); });
-    A decay[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      highest[half] = warp_max<4>(highest[half]);
-      decay[half] = fast_exp(maximum[half] - highest[half]);
-      maximum[half] = highest[half];
-      sum[half] *= decay[half];
+  A maximum[kLines];
+  unrolled<kLines>([&](int line) { maximum[line] = -kLargest<A>; });
+  A sum[kLines] = {};  // of this lane's columns
+  Fragment<A, S::kStrips, S::kWidth> out;
+  int current = 0;
+  for (int key = 0; key < keys; key += S::kStep, current ^= 1) {
+    auto& step = shared.steps[current];
+    const int next = key + S::kStep;
+    if (next < keys) {
+      load_step(shared.steps[current ^ 1], next);
     }
-    scores.for_each([&](int half, A& score) {
-      score = fast_exp(score - maximum[half]);
-      sum[half] += score;
+    Square weights;
+    if (S::is_sliced(scores)) {
+      add_row_products(weights, q.from(own_query), k.from(key));
+    } else {
+      add_row_products(weights, queries, step.k[0], scores.width);
+    }
+    weights.for_each([&](int, int place, A& score) {
+      score = fma(score, scale, load_packet<2>(step.key_bias + Square::col_of(place / 2 * 2))[place % 2]);
     });
-    out.for_each([&](int half, A& value) { value *= decay[half]; });
-    add_weighted(out, scores, tiles.shared.v, tiles.shared.weights);
+    pair_biases.add_to(weights, key);
+    pair_biases.fetch(next < keys ? next : key);
+
+    A highest[kLines];
+    A decay[kLines];
+    unrolled<kLines>([&](int line) { highest[line] = maximum[line]; });
+    weights.for_each([&](int line, int, A score) { highest[line] = fmax(highest[line], score); });
+    unrolled<kLines>([&](int line) {
+      highest[line] = warp_max<4>(highest[line]);
+      decay[line] = fast_exp2(maximum[line] - highest[line]);
+      maximum[line] = highest[line];
+      sum[line] *= decay[line];
+    });
+    out.for_each([&](int line, int, A& value) { value *= decay[line]; });
+    weights.for_each([&](int line, int, A& score) {
+      score = fast_exp2(score - maximum[line]);
+      sum[line] += score;
+    });
+    add_weighted(out, weights, step.v[0], shared.spare[sizeof(T) == 2 ? 0 : own_row], kStride<T, S::kStep>);
+    finish_copies();
   }
 
-  A inverse[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const A total = warp_sum<4>(sum[half]);
-    inverse[half] = total == 0 ? A(0) : 1 / total;
-    const int64_t index = tiles.query_index(at, half);
-    if (attention.softmax && index >= 0 && channel == 0 && accumulator_column(0) == 0) {
-      store(static_cast<A*>(attention.softmax) + 2 * index, {maximum[half], inverse[half]}, 2);
+  A inverse[kLines];
+  unrolled<kLines>([&](int line) {
+    const A total = warp_sum<4>(sum[line]);
+    inverse[line] = total == 0 ? A(0) : 1 / total;
+    const int query = own_query + Square::row_of(line);
+    if (scores.softmax && query < scores.queries && channel == 0 && Square::col_of(0) == 0) {
+      const int64_t index = int64_t{row * heads + head} * scores.queries + query;
+      store(static_cast<A*>(scores.softmax) + 2 * index, {maximum[line], inverse[line]}, 2);
     }
-  }
-  out.for_each([&](int half, A& value) { value *= inverse[half]; });
-  if (attention.gate) {
-    const HeadView<T> gate = tiles.query_side(attention.gate, at, channel);
-    out.for_each_pair([&](int, int line, int col, A& first, A& second) {
-      A values[2];
-      load(values, gate.data + line * gate.stride + col, line < gate.rows ? gate.cols - col : 0);
-      first *= sigmoid(values[0]);
-      second *= sigmoid(values[1]);
-    });
-  }
-  Tiles::store_slice(tiles.query_side(attention.out, at, channel), out, 1);
+  });
+  out.for_each([&](int line, int, A& value) { value *= inverse[line]; });
+  write_results<S>(scores, out, shared.q[own_row],
+                   head_of<T>(scores, scores.out, scores.queries, row, head).from(own_query, channel));
 }
 
 }  // namespace
@@ -76,13 +168,16 @@ int64_t chunk_rows(int64_t rows, int64_t row_bytes, bool training) {
   return training ? rows : even_chunk(rows, row_bytes, kChunkBytesPerMultiprocessor * device_limits().multiprocessors);
 }
 
-void forward(const Attention& attention, void* stream) {
-  dispatch_shape(attention, [&](auto element, auto width) {
-    using T = decltype(element);
-    constexpr int kWidth = decltype(width)::value;
-    const Grid grid = Scores<T, kWidth>::grid(attention, attention.queries);
-    launch({"gate_attention's forward", grid, kThreads<T>, Shared<T, kWidth>::row_pass_bytes(), stream},
-           forward_kernel<T, kWidth>, attention);
+bool keeps_ungated() { return true; }
+
+int64_t forward_workspace_bytes(const Attention& attention) { return packed_bytes(attention, Rows::kQueries); }
+
+void forward(const Attention& attention, void* workspace, void* stream) {
+  dispatch_width(attention, [&](auto element, auto width) {
+    using S = decltype(shape_of<decltype(element), decltype(width)::value>());
+    const Grid grid = {attention.rows * attention.heads * ceil_div(attention.queries, S::kRows) * S::slices(attention)};
+    launch({"gate_attention's forward", grid, kThreads, sizeof(Shared<S>), stream}, forward_kernel<S>,
+           pack_biases(attention, Rows::kQueries, workspace, stream));
   });
 }
 

@@ -76,10 +76,4 @@ void torch_matmul(const Tensor& like, const Matrix& a, const Matrix& b, const Ma
   }
 }
 
-#ifdef FUSEDOPS_BACKEND_CUDA
-void matmul(const Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c, const MatmulOptions& options) {
-  torch_matmul(like, a, b, c, options);
-}
-#endif
-
 }  // namespace fusedops

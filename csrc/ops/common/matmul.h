@@ -16,7 +16,10 @@ struct MatmulOptions {
 void matmul(const torch::stable::Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c,
             const MatmulOptions& options = {});
 
-// The same through torch's own mm: always on CUDA, and on the CPU where torch_is_faster.
+// out = the sum of the rows of `matrix`, or out += that, in float32 or better: the gradient of a bias.
+void sum_rows(const torch::stable::Tensor& like, const Matrix& matrix, const Matrix& out, bool accumulate = false);
+
+// matmul through torch's own mm: always on CUDA, and on the CPU where torch_is_faster.
 void torch_matmul(const torch::stable::Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c,
                   const MatmulOptions& options);
 

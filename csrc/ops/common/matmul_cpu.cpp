@@ -27,4 +27,8 @@ void matmul(const torch::stable::Tensor& like, const Matrix& a, const Matrix& b,
   }
 }
 
+void sum_rows(const torch::stable::Tensor&, const Matrix& matrix, const Matrix& out, bool accumulate) {
+  cpu::sum_rows(matrix, out, accumulate);
+}
+
 }  // namespace fusedops

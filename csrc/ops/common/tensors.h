@@ -28,4 +28,19 @@ Matrix matrix_of(const std::optional<torch::stable::Tensor>& tensor);
 // backed by huge pages.
 torch::stable::Tensor allocate(const torch::stable::Tensor& like, Sizes sizes, DType dtype, Sizes strides = {});
 
+// Uninitialised memory on the device of `like`.
+class Buffer {
+ public:
+  Buffer(const torch::stable::Tensor& like, int64_t bytes) {
+    if (bytes > 0) {
+      tensor_ = allocate(like, {ceil_div(bytes, sizeof(float))}, DType::kFloat32);
+    }
+  }
+
+  char* data() const { return tensor_ ? static_cast<char*>(tensor_->data_ptr()) : nullptr; }
+
+ private:
+  std::optional<torch::stable::Tensor> tensor_;
+};
+
 }  // namespace fusedops

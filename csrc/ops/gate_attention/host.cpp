@@ -56,6 +56,11 @@ class Pass {
 
   int64_t chunk_size() const { return chunk_size_; }
 
+  Buffer workspace(bool needed, int64_t (*bytes_for)(const Attention&)) const {
+    problem_.attention.rows = chunk_size_;
+    return Buffer(query_, needed ? bytes_for(problem_.attention) : 0);
+  }
+
   // With no rows there is one empty chunk, so that sums over rows are still written.
   template <typename Body>
   void for_each_chunk(Body body) const {
@@ -80,13 +85,17 @@ struct Intermediates {
   Activation gate;
   Activation attended;
   Activation softmax;
+  Activation gated = {};  // one chunk, and only where `attended` is kept without the gate
+
+  const Activation& result() const { return gated.tensor ? gated : attended; }
 
   void bind(Attention& attention, Chunk chunk) const {
     attention.q = q[chunk].data;
     attention.k = k[chunk].data;
     attention.v = v[chunk].data;
     attention.gate = gate[chunk].data;
-    attention.out = attended[chunk].data;
+    attention.out = result()[chunk].data;
+    attention.ungated = gated.tensor ? attended[chunk].data : nullptr;
     attention.softmax = softmax[chunk].data;
   }
 };
@@ -108,12 +117,12 @@ class LinearGradient {
 
   bool is_wanted() const { return weight_ || bias_; }
 
-  void add(Chunk chunk, const Matrix& x, const Matrix& grad_y, const Matrix& ones) const {
+  void add(Chunk chunk, const Matrix& x, const Matrix& grad_y) const {
     if (weight_) {
       matmul(*weight_, grad_y.transposed(), x, matrix_of(weight_), {chunk.first > 0});
     }
     if (bias_) {
-      matmul(*bias_, ones.col_range(0, grad_y.rows), grad_y, matrix_of(bias_), {chunk.first > 0});
+      sum_rows(*bias_, grad_y, matrix_of(bias_), chunk.first > 0);
     }
   }
 
@@ -180,7 +189,9 @@ ForwardResults run_forward(const Tensor& query, const MaybeTensor& key, const Te
   if (training) {
     Tensor softmax = allocate(query, problem.shape({num_heads, queries, 2}), acc_dtype(attention.dtype));
     saved.softmax = {problem.is_empty() ? torch::stable::zero_(softmax) : softmax, num_heads * queries};
+    saved.gated = gate_weight && keeps_ungated() ? pass.heads(queries) : Activation();
   }
+  const Buffer workspace = pass.workspace(!problem.is_empty(), forward_workspace_bytes);
 
   pass.for_each_chunk([&](Chunk chunk) {
     const auto project = [&](const Activation& from, const Tensor& weight, const MaybeTensor& bias,
@@ -195,9 +206,9 @@ ForwardResults run_forward(const Tensor& query, const MaybeTensor& key, const Te
       project(source, key_weight, key_bias, saved.k);
       project(source, value_weight, value_bias, saved.v);
       saved.bind(attention, chunk);
-      forward(attention, current_stream());
+      forward(attention, workspace.data(), current_stream());
     }
-    project(saved.attended, out_weight, out_bias, out);
+    project(saved.result(), out_weight, out_bias, out);
   });
   return {*out.tensor,
           *saved.q.tensor,
@@ -228,9 +239,13 @@ BackwardResults run_backward(const Tensor& query, const MaybeTensor& key, const 
   const Activation x(query, queries);
   const Activation source = key ? Activation(*key, keys) : x;
   const Activation d_out(grad_out, queries);
-  const Intermediates saved = {{q, queries},        {k, keys},
-                               {v, keys},           gate ? Activation(*gate, queries) : Activation(),
-                               {attended, queries}, {softmax, num_heads * queries}};
+  const Intermediates saved = {{q, queries},
+                               {k, keys},
+                               {v, keys},
+                               gate ? Activation(*gate, queries) : Activation(),
+                               {attended, queries},
+                               {softmax, num_heads * queries},
+                               gate && keeps_ungated() ? pass.heads(queries) : Activation()};
 
   const DType sum_dtype = pass.chunk_size() < problem.rows ? acc_dtype(dtype) : dtype;
   const LinearGradient query_layer(query_weight, needs[kQueryWeight], needs[kQueryBias], sum_dtype);
@@ -250,32 +265,31 @@ BackwardResults run_backward(const Tensor& query, const MaybeTensor& key, const 
   const Activation d_gate = heads_if(gate && (d_query.tensor || gate_layer.is_wanted()), queries);
   const Activation d_k = heads_if(d_source.tensor || key_layer.is_wanted(), keys);
   const Activation d_v = heads_if(d_source.tensor || value_layer.is_wanted(), keys);
-  const bool needs_kernel = !problem.is_empty() && (d_q.tensor || d_gate.tensor || d_k.tensor || d_v.tensor ||
-                                                    !d_masks.empty() || !d_biases.empty());
+  const bool needs_kernel =
+      !problem.is_empty() && (d_q.tensor || d_gate.tensor || d_k.tensor || d_v.tensor || !d_masks.empty() ||
+                              !d_biases.empty() || (saved.gated.tensor && out_layer.weight()));
   const Activation d_attended = heads_if(needs_kernel, queries);
-  attention.rows = pass.chunk_size();
-  const int64_t workspace_bytes = needs_kernel ? backward_workspace_bytes(attention) : 0;
-  const Tensor workspace = allocate(query, {ceil_div(workspace_bytes, sizeof(double))}, DType::kFloat64);
-  const Tensor ones = torch::stable::fill_(allocate(query, {pass.chunk_size() * std::max(queries, keys)}, dtype), 1.0);
+  const Buffer workspace = pass.workspace(needs_kernel, backward_workspace_bytes);
 
   pass.for_each_chunk([&](Chunk chunk) {
     // Takes the gradient of a projection back to its layer and its input.
     const auto propagate = [&](const Activation& d_y, const LinearGradient& layer, const Tensor& weight,
                                const Activation& input, const Activation& d_input, bool accumulate) {
       if (d_y.tensor) {
-        layer.add(chunk, input[chunk], d_y[chunk], matrix_of(ones));
+        layer.add(chunk, input[chunk], d_y[chunk]);
       }
       if (d_input.tensor) {
         matmul(query, d_y[chunk], matrix_of(weight), d_input[chunk], {accumulate});
       }
     };
-    propagate(d_out, out_layer, out_weight, saved.attended, d_attended, false);
     if (needs_kernel) {
+      matmul(query, d_out[chunk], matrix_of(out_weight), d_attended[chunk]);
       saved.bind(attention, chunk);
       const Gradients grads = {d_attended[chunk].data, d_q[chunk].data,    d_k[chunk].data,
-                               d_v[chunk].data,        d_gate[chunk].data, workspace.data_ptr()};
+                               d_v[chunk].data,        d_gate[chunk].data, workspace.data()};
       backward(attention, grads, current_stream());
     }
+    out_layer.add(chunk, saved.result()[chunk], d_out[chunk]);
     propagate(d_q, query_layer, query_weight, x, d_query, false);
     if (gate) {
       propagate(d_gate, gate_layer, *gate_weight, x, d_query, true);

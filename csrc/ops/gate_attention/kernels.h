@@ -50,7 +50,8 @@ struct Attention {
   const void* v;     // [rows, K, H, C]
   const void* gate;  // [rows, R, H, C], or null
   void* out;         // [rows, R, H, C]
-  void* softmax;     // [rows, H, R, 2] of Acc: max and 1 / sum. The forward skips it if null.
+  void* ungated;     // `out` before the gate, or null. Given this, the backward writes `out` and does not read it.
+  void* softmax;  // [rows, H, R, 2] of Acc: max, in the kernels' own unit, and 1 / sum. The forward skips it if null.
 
   int batch_axes;
   int64_t batch_sizes[kMaxBatchAxes];  // their product is N
@@ -87,11 +88,14 @@ inline int64_t even_chunk(int64_t rows, int64_t row_bytes, int64_t limit) {
 // How many rows to project and attend at a time, given the bytes of one row's projections.
 int64_t chunk_rows(int64_t rows, int64_t row_bytes, bool training);
 
-void forward(const Attention& attention, void* stream);
+// Whether the backward of gated attention wants `ungated` kept in the place of `out`.
+bool keeps_ungated();
 
-// Reads only the sizes, and which biases have gradients.
+// These read only the sizes and the biases. A workspace lasts through all the chunks of a pass.
+int64_t forward_workspace_bytes(const Attention& attention);
 int64_t backward_workspace_bytes(const Attention& attention);
 
+void forward(const Attention& attention, void* workspace, void* stream);
 void backward(const Attention& attention, const Gradients& grads, void* stream);
 
 }  // namespace fusedops::gate_attention

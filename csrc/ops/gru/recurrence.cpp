@@ -6,29 +6,8 @@
 
 #include "ops/common/matmul.h"
 
-#ifdef FUSEDOPS_BACKEND_CUDA
-#include "cuda/common/sum_rows.h"
-#else
-#include "cpu/common/gemm.h"
-#endif
-
 namespace fusedops::gru {
 namespace {
-
-// Uninitialised memory on the device of `like`.
-class Buffer {
- public:
-  Buffer(const Tensor& like, int64_t bytes) {
-    if (bytes > 0) {
-      tensor_ = allocate(like, {ceil_div(bytes, sizeof(float))}, DType::kFloat32);
-    }
-  }
-
-  char* data() const { return tensor_ ? static_cast<char*>(tensor_->data_ptr()) : nullptr; }
-
- private:
-  std::optional<Tensor> tensor_;
-};
 
 // One direction, a step at a time.
 class Stepper {
@@ -158,15 +137,6 @@ void weight_grads(const Tensor& like, const Cell& cell, const Walk& walk, const 
     product(walk.saved.col_range(kInnerBlock * width, width), walk.projected.col_range(2 * width, width),
             candidate_weight);
   }
-}
-
-void sum_rows([[maybe_unused]] const Tensor& like, const Matrix& matrix, const Matrix& out) {
-#ifdef FUSEDOPS_BACKEND_CUDA
-  const Buffer workspace(like, cuda::sum_rows_workspace_bytes(matrix));
-  cuda::sum_rows({matrix, out}, workspace.data(), current_stream());
-#else
-  cpu::sum_rows(matrix, out);
-#endif
 }
 
 }  // namespace fusedops::gru

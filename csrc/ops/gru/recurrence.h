@@ -16,7 +16,4 @@ void run(const torch::stable::Tensor& like, const Recurrence& recurrence, const 
 void weight_grads(const torch::stable::Tensor& like, const Cell& cell, const Walk& walk, const Matrix& gate_weight,
                   const Matrix& candidate_weight);
 
-// out = the sum of the rows of `matrix`.
-void sum_rows(const torch::stable::Tensor& like, const Matrix& matrix, const Matrix& out);
-
 }  // namespace fusedops::gru

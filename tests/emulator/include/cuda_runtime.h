@@ -127,6 +127,10 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError();
 cudaError_t cudaGetDevice(int* device);
@@ -134,6 +138,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 
 namespace emulator {
 
+int capability();
 cudaError_t allow_shared_memory(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*call)(const void*), const void* bound);
 
@@ -153,6 +158,12 @@ struct BoundKernel {
 template <class... Parameters>
 cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribute, int bytes) {
   return emulator::allow_shared_memory(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+template <class... Parameters>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Parameters...)) {
+  attributes->ptxVersion = emulator::capability();
+  return cudaSuccess;
 }
 
 template <class... Parameters, class... Arguments>

@@ -5,7 +5,6 @@
 
 namespace emulator {
 
-void fail_misaligned(const void* address, int alignment);
 void load_matrices(uint32_t* registers, const void* row, int count, bool transposed);
 void wait_for_copies(int groups_left);
 
@@ -15,11 +14,8 @@ namespace fusedops::cuda::ptx {
 
 [[gnu::const]] unsigned char* shared_memory();
 
-inline void expect_aligned(const void* address, int alignment) {
-  if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {
-    emulator::fail_misaligned(address, alignment);
-  }
-}
+// Every vector access announces itself here.
+void expect_aligned(const void* address, int alignment);
 
 inline void store_vector(void* destination, const uint32_t (&words)[4]) {
   struct Vector {

@@ -64,10 +64,10 @@ namespace fusedops::cuda::ptx {
 using namespace emulator;
 
 void cp_async(void* shared, const void* global, int bytes) {
-  expect_aligned(shared, kCopyBytes);
-  expect_aligned(global, kCopyBytes);
-  if (!is_shared(shared) || is_shared(global) || bytes < 0 || bytes > kCopyBytes) {
-    fail("cp.async copies 0 to %d bytes from global to shared memory", kCopyBytes);
+  note_vector(__builtin_return_address(0), shared, kCopyBytes);
+  note_vector(__builtin_return_address(0), global, kCopyBytes, bytes > 0);
+  if (!is_shared(shared) || is_shared(global) || (bytes != 0 && bytes != kCopyBytes)) {
+    fail("cp.async copies 0 or %d bytes from global to shared memory", kCopyBytes);
   }
   note_access(shared, kCopyBytes, Access::kWrite);
   std::memset(shared, kPoison, kCopyBytes);

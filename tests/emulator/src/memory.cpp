@@ -12,6 +12,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "counts.h"
 #include "scheduler.h"
 
 #if defined(__SANITIZE_ADDRESS__)
@@ -150,9 +151,12 @@ void note(const void* address, size_t bytes) {
 
 // Locals are private to their thread, and the host code of a .cu file is not a kernel.
 template <Access Kind>
-inline void hook(const void* address, size_t bytes) {
+[[gnu::always_inline]] inline void hook(const void* address, size_t bytes) {
   if (!Fiber::is_on_a_stack(address) && Fiber::is_on_a_stack(__builtin_frame_address(0))) {
     note<Kind>(address, bytes);
+    if (counting && bytes > 0) {
+      count_access(__builtin_return_address(0), address, bytes, false);
+    }
   }
 }
 
@@ -188,12 +192,17 @@ void note_access(const void* address, size_t bytes, Access access) {
 }
 
 void note_atomic(const void* address, size_t bytes) {
-  fusedops::cuda::ptx::expect_aligned(address, bytes);
+  note_vector(__builtin_return_address(0), address, bytes);
   note<Access::kAtomic>(address, bytes);
 }
 
-void fail_misaligned(const void* address, int alignment) {
-  fail("misaligned address: %p is not a multiple of %d", address, alignment);
+void note_vector(const void* place, const void* address, int bytes, bool is_made) {
+  if (reinterpret_cast<uintptr_t>(address) % bytes != 0) {
+    fail("misaligned address: %p is not a multiple of %d", address, bytes);
+  }
+  if (counting && is_made) {
+    count_access(place, address, bytes, true);
+  }
 }
 
 #define EMULATOR_HOOKS(prefix, bytes)                                                    \
@@ -231,5 +240,9 @@ char __tsan_atomic8_load(const char* guard, int) { return __atomic_load_n(guard,
 }
 
 }  // namespace emulator
+
+void fusedops::cuda::ptx::expect_aligned(const void* address, int alignment) {
+  emulator::note_vector(__builtin_return_address(0), address, alignment);
+}
 
 unsigned char* fusedops::cuda::ptx::shared_memory() { return emulator::shared; }

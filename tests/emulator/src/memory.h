@@ -16,6 +16,9 @@ void pass_warp_barrier();
 
 bool is_shared(const void* address);
 
+// Fails the launch if the access is not aligned to its size, and counts it if it `is_made`, from `place` in the code.
+void note_vector(const void* place, const void* address, int bytes, bool is_made = true);
+
 // Fails the launch if the running thread's access leaves shared memory, or races with an earlier access.
 void note_access(const void* address, size_t bytes, Access access);
 

@@ -19,11 +19,9 @@ std::mutex device_mutex;
 std::unordered_map<const void*, size_t> shared_bytes_allowed;
 thread_local std::string error_text;
 
-// FUSEDOPS_EMULATED_GPU is sm_80, sm_86 (the least of the supported GPUs) or, by default, sm_90.
 int shared_bytes_per_block() {
-  const char* variable = std::getenv("FUSEDOPS_EMULATED_GPU");
-  const std::string gpu = variable == nullptr ? "" : variable;
-  return (gpu == "sm_80" ? 163 : gpu == "sm_86" ? 99 : 227) << 10;
+  const int gpu = capability();
+  return (gpu == 75 ? 64 : gpu == 80 ? 163 : gpu == 86 ? 99 : 227) << 10;
 }
 
 cudaError_t refuse(cudaError_t error, const char* text) {
@@ -36,6 +34,13 @@ bool within(dim3 size, dim3 limit) {
 }
 
 }  // namespace
+
+// FUSEDOPS_EMULATED_GPU is sm_75, sm_80, sm_86 or, by default, sm_90.
+int capability() {
+  const char* variable = std::getenv("FUSEDOPS_EMULATED_GPU");
+  const std::string gpu = variable == nullptr ? "" : variable;
+  return gpu == "sm_75" ? 75 : gpu == "sm_80" ? 80 : gpu == "sm_86" ? 86 : 90;
+}
 
 cudaError_t allow_shared_memory(const void* kernel, int bytes) {
   if (bytes > shared_bytes_per_block()) {

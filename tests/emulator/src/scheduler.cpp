@@ -5,6 +5,7 @@
 #include <random>
 
 #include "async_copy.h"
+#include "counts.h"
 #include "memory.h"
 
 dim3 blockDim;
@@ -70,6 +71,9 @@ bool run_warp(Thread* lanes, int count) {
     if (failure[0] != '\0') {
       return false;
     }
+    if (counting) {
+      count_instructions();
+    }
     for (int lane = 1; lane < count; ++lane) {
       if (!stopped_together(lanes[0], lanes[lane])) {
         return false;
@@ -120,6 +124,7 @@ const char* run_grid(const cudaLaunchConfig_t& config, void (*call)(const void*)
   }
   begin_launch(config.dynamicSmemBytes);
   forget_copies(thread_count);
+  begin_counts(bound);
 
   // Blocks and warps start somewhere else in each launch, so that sums made with atomics vary as on hardware.
   static std::minstd_rand random;
@@ -131,6 +136,7 @@ const char* run_grid(const cudaLaunchConfig_t& config, void (*call)(const void*)
       return failure;
     }
   }
+  end_counts(config);
   return nullptr;
 }
 

@@ -1,6 +1,7 @@
 // Warp-wide instructions. Each lane leaves its operands on its own stack and waits for the others.
 #include <emulated_ptx.h>
 
+#include "counts.h"
 #include "memory.h"
 #include "scheduler.h"
 
@@ -70,6 +71,7 @@ float widen_bfloat16(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 1
 
 template <float (*Widen)(uint16_t)>
 void run_mma(Thread* lanes) {
+  count_mma();
   float a[16][16];
   float b[16][8];
   for (int lane = 0; lane < kWarpSize; ++lane) {
@@ -123,7 +125,7 @@ unsigned ballot(unsigned mask, bool vote) {
 void load_matrices(uint32_t* registers, const void* row, int count, bool transposed) {
   MatrixLoad load{{}, registers, count};
   if (lane() < 8 * count) {
-    fusedops::cuda::ptx::expect_aligned(row, sizeof(load.row));
+    note_vector(__builtin_return_address(0), row, sizeof(load.row));
     if (!is_shared(row)) {
       fail("ldmatrix reads shared memory only");
     }
