@@ -15,8 +15,8 @@ from torch import nn
 import fusedops
 from benchmarks.harness.memory import MIB, peak_bytes
 from benchmarks.harness.report import hardware
-from benchmarks.harness.timing import progress, race
 from benchmarks.model_tasks import TASKS, Task
+from fusedops.testing._timing import progress, race
 
 # Relative to the largest value. Rounding differences grow from step to step under Adam.
 OUTPUT_TOLERANCE, LOSS_TOLERANCE = 1e-4, 1e-2

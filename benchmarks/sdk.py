@@ -16,8 +16,8 @@ from torch.utils import cpp_extension
 
 import fusedops
 from benchmarks.harness import report
-from benchmarks.harness.timing import progress, race
 from fusedops.ops import _sources
+from fusedops.testing._timing import progress, race
 
 BUILD_TARGET, WARM_LOAD_TARGET, CALL_TARGET, LINES_TARGET, FIRST_USE_TARGET = 6, 0.05, 1.5, 6, 30
 

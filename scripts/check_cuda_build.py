@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import fusedops  # noqa: E402
-from fusedops.build import BuildError, cache, cuda  # noqa: E402
+from fusedops.build import BuildError, cache, cuda, gpus  # noqa: E402
 from fusedops.cli import new  # noqa: E402
 from fusedops.ops import _builtin, _sources  # noqa: E402
 
@@ -65,15 +65,18 @@ def read_usage(log: str) -> list[Usage]:
 def strict_backend(quick: bool) -> _sources.Backend:
     cflags, cuda_cflags = _sources.CUDA.cflags, (*_sources.CUDA.cuda_cflags, *STRICT_FLAGS)
     if quick:
-        # No kernel depends on the architecture, so ptxas can start from the same PTX for each.
-        targets = sorted(int(number) for number in re.findall(r"code=sm_(\d+)", str(cuda.architecture_flags())))
+        # From 8.0 on no kernel depends on the architecture, so ptxas can start from the same PTX for each.
+        targets = [target.capability for target in gpus.targets()]
         cflags += ("-O0",)
-        cuda_cflags += (*(f"-gencode=arch=compute_{targets[0]},code=sm_{each}" for each in targets), "-Xcompiler=-O0")
+        cuda_cflags += (
+            *(f"-gencode=arch=compute_{min(each, 80)},code=sm_{each}" for each in targets),
+            "-Xcompiler=-O0",
+        )
     return _sources.Backend("strict", "cuda", cflags, cuda_cflags)
 
 
 def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path:
-    command = [cuda.find_home() / "bin/nvcc", "-std=c++17", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
+    command = [cuda.find_nvcc(), "-std=c++17", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
     command += [*backend.recipe("check", (source,)).nvcc_flags(), "-isystem", Path(torch.__file__).parent / "include"]
     run = subprocess.run([*command, "-c", source, "-o", output], capture_output=True, text=True)
     if run.returncode != 0:
@@ -92,7 +95,7 @@ def load_operator(name: str, strict: _sources.Backend, compiled: dict[Path, Path
     backend = ReusingObjects(*dataclasses.astuple(strict))
     cache.build(_sources.recipe_for(name, backend), verbose=True)
     _builtin.select_backend(backend)
-    _builtin._builtins[name].provide("cuda")
+    _builtin._builtins[name].provide(torch.device("cuda"))
 
 
 def load_users_plugin(folder: Path, backend: _sources.Backend) -> None:
@@ -135,7 +138,7 @@ def main() -> int:
     everyone = sorted({path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")} - {"common"})
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("operators", nargs="*", default=everyone, help=f"any of {', '.join(everyone)}; all by default")
-    parser.add_argument("--architectures", default="8.0;9.0", help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")
+    parser.add_argument("--architectures", default="7.5;8.0;9.0", help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")
     parser.add_argument("--compile-only", action="store_true", help="link and load nothing")
     parser.add_argument("--quick", action="store_true", help="share one PTX, and do not optimise the host code")
     options = parser.parse_args()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import fusedops
-from benchmarks.harness.timing import race
+from fusedops.testing._timing import race
 
 # Large enough to hide packing and launch costs, small enough to take tens of milliseconds.
 GEMM_SIZE = {"cpu": 1536, "cuda": 8192}

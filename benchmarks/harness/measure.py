@@ -10,8 +10,8 @@ from torch import Tensor
 from benchmarks.harness.floor import GemmRate
 from benchmarks.harness.memory import peak_bytes, saved_bytes
 from benchmarks.harness.peers import COMPILED, ONNX_RUNTIME, contenders
-from benchmarks.harness.timing import progress, race
 from benchmarks.harness.workload import EAGER, FASTEST, FUSED, Problem, Setting, Workload
+from fusedops.testing._timing import progress, race
 
 # The relative distance from eager, which rounds too, past which a contender computes something else.
 AGREEMENT = {torch.float64: 1e-9, torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}

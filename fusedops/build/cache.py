@@ -163,7 +163,7 @@ def _key(recipe: Recipe) -> list[object]:
     if any(flag.endswith("=native") for flag in recipe.cflags):
         key.append(platform.node())
     if recipe.uses_nvcc:
-        key += [recipe.nvcc_flags(), toolchain.identity(cuda.find_home() / "bin" / "nvcc")]
+        key += [recipe.gpu_targets(), recipe.cuda_cflags, toolchain.identity(cuda.find_nvcc())]
     return key
 
 

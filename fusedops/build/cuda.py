@@ -1,4 +1,4 @@
-"""Decides whether .cu sources are built and for which GPUs, and finds the CUDA toolkit without starting nvcc."""
+"""Decides whether .cu sources are built, and finds the CUDA toolkit without starting nvcc."""
 
 import functools
 import importlib.metadata
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from fusedops.build import gpus
 from fusedops.build.errors import BuildError
 
 # From this release on, NVIDIA's PyPI packages hold the whole compiler.
@@ -18,57 +19,12 @@ _FIRST_MAJOR_ON_PYPI = 13
 
 
 def is_wanted() -> bool:
-    return torch.version.cuda is not None and bool(_listed_architectures() or torch.cuda.is_available())
-
-
-def architecture_flags(oldest: float = 0) -> list[str]:
-    """For TORCH_CUDA_ARCH_LIST, or else the visible GPUs, less those of a compute capability below `oldest`.
-
-    torch would add these itself, but not if any other flag contains "arch", as a path through "research" does.
-    """
-    if torch.version.hip:
-        raise BuildError("this torch is built for AMD's ROCm, and CUDA kernels need an NVIDIA GPU")
-    names = _listed_architectures() or [f"{major}.{minor}" for major, minor in _capabilities()]
-    if not names:
-        raise BuildError("there is no GPU to compile for: set TORCH_CUDA_ARCH_LIST, such as to '8.0;9.0'")
-    flags: set[str] = set()
-    for name in names:
-        if not (match := re.fullmatch(r"(\d+\.\d)([af]?)(\+PTX)?", name)):
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST must hold compute capabilities such as '8.0;9.0+PTX', got {name!r}")
-        if float(match[1]) >= oldest:
-            target = match[1].replace(".", "") + match[2]
-            kinds = ["sm", "compute"] if match[3] else ["sm"]
-            flags.update(f"-gencode=arch=compute_{target},code={kind}_{target}" for kind in kinds)
-    if not flags:
-        raise BuildError(f"these kernels need a GPU of compute capability {oldest} or more, got {', '.join(names)}")
-    return sorted(flags)
-
-
-def build_tag(oldest: float) -> str:
-    """What a library built here can run on, for its file name: "cuda13_sm_80_sm_90"."""
-    return "_".join([f"cuda{_torch_major()}", *(flag.rpartition("=")[2] for flag in architecture_flags(oldest))])
-
-
-def can_run(tag: str) -> bool:
-    """Whether a library with this `build_tag` has torch's CUDA runtime, and code for every visible GPU.
-
-    Machine code also runs on later GPUs of its major version, and PTX on all later ones, unless it has a suffix.
-    """
-    targets = re.findall(r"(sm|compute)_(\d+)(\d)([af]?)", tag)
-
-    def serves(gpu: tuple[int, int], kind: str, major: str, minor: str, suffix: str) -> bool:
-        target = int(major), int(minor)
-        if suffix == "a":
-            return gpu == target
-        return gpu >= target and (gpu[0] == target[0] or (kind == "compute" and not suffix))
-
-    covered = all(any(serves(gpu, *target) for target in targets) for gpu in _capabilities())
-    return covered and f"cuda{_torch_major()}_" in tag
+    return torch.version.cuda is not None and bool(gpus.listed() or torch.cuda.is_available())
 
 
 def find_home() -> Path:
     """The first toolkit of torch's major CUDA version. With another, a library would need a second CUDA runtime."""
-    major = _torch_major()
+    major = gpus.torch_major()
     others: dict[str, None] = {}
     for home in _candidate_homes():
         header = home / "include" / "cuda_runtime_api.h"
@@ -82,11 +38,16 @@ def find_home() -> Path:
     if 0 < major < _FIRST_MAJOR_ON_PYPI:
         advice = f"Install {toolkit}"
     else:
-        advice = f"Run `pip install 'cuda-toolkit[nvcc,cccl]=={major or _FIRST_MAJOR_ON_PYPI}.*'`, or install {toolkit}"
+        release = torch.version.cuda or _FIRST_MAJOR_ON_PYPI
+        advice = f"Run `pip install 'cuda-toolkit[nvcc,cccl,nvvm,crt]=={release}.*'`, or install {toolkit}"
     raise BuildError(
         f"nvcc, the CUDA compiler, was not found{f' for CUDA {major}' * bool(major)}.{''.join(others)} {advice} and "
         "set CUDA_HOME to its folder."
     )
+
+
+def find_nvcc() -> Path:
+    return find_home() / "bin" / "nvcc"
 
 
 def link_environment() -> dict[str, str]:
@@ -104,18 +65,6 @@ def _folder_with_link(library: Path) -> "tempfile.TemporaryDirectory[str]":
     folder = tempfile.TemporaryDirectory(prefix="fusedops-")
     Path(folder.name, "libcudart.so").symlink_to(library)
     return folder
-
-
-def _torch_major() -> int:
-    return int((torch.version.cuda or "0").partition(".")[0])
-
-
-def _capabilities() -> list[tuple[int, int]]:
-    return [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
-
-
-def _listed_architectures() -> list[str]:
-    return [name for name in os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split() if name != "native"]
 
 
 def _candidate_homes() -> Iterator[Path]:

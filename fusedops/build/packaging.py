@@ -49,7 +49,10 @@ def extension_for(name: str, recipe: Recipe) -> "Extension":
     made: Extension = make(
         name,
         [os.path.relpath(source) for source in recipe.sources],
-        extra_compile_args={"cxx": [*_UNDO_PYTHONS_FLAGS, *recipe.compiler_flags()], "nvcc": recipe.nvcc_flags()},
+        extra_compile_args={
+            "cxx": [*_UNDO_PYTHONS_FLAGS, *recipe.compiler_flags()],
+            "nvcc": recipe.nvcc_flags(to_run_here=False),
+        },
         extra_link_args=recipe.linker_flags(),
         py_limited_api=True,
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fusedops.build import cuda
+from fusedops.build import cuda, gpus
 from fusedops.build.errors import BuildError
 
 PathLike = str | os.PathLike[str]
@@ -64,9 +64,14 @@ class Recipe:
     def compiler_flags(self) -> list[str]:
         return [*self._shared_flags(), "-fvisibility=hidden", "-fvisibility-inlines-hidden", *self.cflags]
 
-    def nvcc_flags(self) -> list[str]:
+    def gpu_targets(self, *, to_run_here: bool = True) -> list[gpus.Target]:
         chosen = any(flag.startswith(_ARCHITECTURE_OPTIONS) for flag in self.cuda_cflags)
-        targets = cuda.architecture_flags(self.oldest_gpu) if self.uses_nvcc and not chosen else []
+        return gpus.targets(self.oldest_gpu, to_run_here=to_run_here) if self.uses_nvcc and not chosen else []
+
+    def nvcc_flags(self, *, to_run_here: bool = True) -> list[str]:
+        """Starts nvcc, to ask which GPUs it knows."""
+        wanted = self.gpu_targets(to_run_here=to_run_here)
+        targets = gpus.nvcc_flags(wanted, cuda.find_nvcc()) if wanted else []
         return [*self._shared_flags(), "-Xcompiler=-fvisibility=hidden", *targets, *self.cuda_cflags]
 
     # --as-needed drops libtorch_python, which would tie the library to one Python.

@@ -27,7 +27,9 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=lambda options: inspect.run(options.path))
 
     command = add("doctor", "report on torch, the compiler, CUDA, the instruction set and the cache, and what to fix")
-    command.add_argument("--check", action="store_true", help="also compare each built-in kernel with its formula")
+    command.add_argument(
+        "--check", action="store_true", help="also compare each built-in kernel with its formula, and time it"
+    )
     command.set_defaults(run=lambda options: doctor.run(check_kernels=options.check))
 
     command = add("cache", "list or clear the cached builds")

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import fusedops
-from fusedops.build import BuildError, cache, cuda, toolchain
+from fusedops.build import BuildError, cache, cuda, gpus, toolchain
 from fusedops.cli.cache import summary
 from fusedops.ops import _sources
 
@@ -37,12 +37,12 @@ def _cuda() -> str:
             f"torch has CUDA {torch.version.cuda} but sees no GPU, so .cu sources are left out. "
             "Set TORCH_CUDA_ARCH_LIST to build them."
         )
-    gpus = [
+    names = [
         "{} ({}.{})".format(torch.cuda.get_device_name(index), *torch.cuda.get_device_capability(index))
         for index in range(torch.cuda.device_count())
     ]
-    cuda.architecture_flags(_sources.OLDEST_GPU)
-    return f"{torch.version.cuda}, toolkit in {cuda.find_home()}; {', '.join(gpus) or 'no GPU'}"
+    gpus.targets(_sources.OLDEST_GPU)
+    return f"{torch.version.cuda}, toolkit in {cuda.find_home()}; {', '.join(names) or 'no GPU'}"
 
 
 def _instruction_set() -> str:

@@ -11,12 +11,11 @@ from torch import Tensor
 from fusedops.build import BuildError, cuda, toolchain
 from fusedops.nn._tools import traced_as_constant
 from fusedops.ops import _builtin, _sources
+from fusedops.ops._proof import ProofError
 
 # These limits are estimates, and bind only patched modules: whoever builds one of our layers has chosen its kernels.
 OLDEST_PATCHED_GPU = 8.0
 WIDEST_PATCHED_RECURRENCE = 128
-
-_OLDEST_GPU_FOR_HALF_ATTENTION = 8.0
 
 _failures: dict[tuple[str, torch.device], str | None] = {}  # the outcome of each attempt to load an operator
 
@@ -70,7 +69,7 @@ def _gpu_obstacle(operator: str, device: torch.device, dtype: torch.dtype, patch
         return "there are no kernels for ROCm"
     oldest = OLDEST_PATCHED_GPU if patched else _sources.OLDEST_GPU
     if operator == "gate_attention" and dtype.itemsize == 2:
-        oldest = max(oldest, _OLDEST_GPU_FOR_HALF_ATTENTION)
+        oldest = max(oldest, _sources.OLDEST_GPU_FOR_HALF_TYPES)
     capability = compute_capability(device)
     if capability is not None and capability < oldest:
         return f"the GPU's compute capability, {capability}, is below {oldest}"
@@ -88,7 +87,9 @@ def compute_capability(device: torch.device) -> float | None:
 
 def _load(operator: str, device: torch.device) -> str | None:
     try:
-        _builtin._builtins[operator].provide(device.type)
+        _builtin._builtins[operator].provide(device)
+    except ProofError as error:
+        return str(error).splitlines()[0]
     except BuildError as error:
         return _cannot_build(error)
     return None

@@ -8,10 +8,11 @@ import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from fusedops.build import cuda
+from fusedops.build import gpus
 from fusedops.build.recipe import Recipe
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -19,9 +20,15 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 MANIFESTS = _PACKAGE / "ops" / "manifests"
 PREBUILT = _PACKAGE / "ops" / "prebuilt"
-OLDEST_GPU = 8.0  # the first with cp.async and bfloat16 tensor cores
+OLDEST_GPU = 7.5  # the oldest that CUDA 13 supports
+OLDEST_GPU_FOR_HALF_TYPES = 8.0  # the first with bfloat16, and with the tensor cores that attention uses
 # Three units of similar size: the GEMM, the operator's kernels and the host code.
 _UNITS = (CSRC / "cpu" / "common", CSRC / "cpu", CSRC / "ops")
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: float
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,11 @@ class Backend:
     @property
     def tensor_device(self) -> str:
         return self.device
+
+    def gpus(self) -> dict[torch.device, Gpu]:
+        indices = range(torch.cuda.device_count() if self.device == "cuda" else 0)
+        found = {torch.device("cuda", index): torch.cuda.get_device_properties(index) for index in indices}
+        return {device: Gpu(gpu.name, float(f"{gpu.major}.{gpu.minor}")) for device, gpu in found.items()}
 
     def recipe(self, name: str, sources: tuple[Path, ...]) -> Recipe:
         return Recipe(name, sources, self.cflags, self.cuda_cflags, self.ldflags, (CSRC,), OLDEST_GPU, _UNITS)
@@ -92,12 +104,12 @@ def recipe_for(operator: str, backend: Backend) -> Recipe:
 
 
 def prebuilt_name(operator: str, backend: Backend) -> str:
-    return f"{operator}_{cuda.build_tag(OLDEST_GPU) if backend == CUDA else backend.name}"
+    return f"{operator}_{gpus.build_tag(OLDEST_GPU) if backend == CUDA else backend.name}"
 
 
 def find_prebuilt(operator: str, backend: Backend) -> Path | None:
     """The wheel's library, if it has one that can run here."""
     if backend == CUDA:
-        return next((path for path in PREBUILT.glob(f"{operator}_cuda*.so") if cuda.can_run(path.name)), None)
+        return next((path for path in PREBUILT.glob(f"{operator}_cuda*.so") if gpus.can_run(path.name)), None)
     path = PREBUILT / f"{prebuilt_name(operator, backend)}.abi3.so"
     return path if backend in buildable_cpu_backends() and path.is_file() else None

@@ -13,13 +13,14 @@ from fusedops.runtime.inplace import autograd_kernel, resolving_kernel, version_
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.plan import encode_plan
 from fusedops.runtime.tensor_checks import check_dense
+from fusedops.runtime.torch_private import OpOverload
 from fusedops.runtime.values import tensors_of
-from fusedops.runtime.vmap import vmap_rule
+from fusedops.runtime.vmap import legacy_vmap_kernel, vmap_rule
 
 DISPATCH_KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 
-# Called with a device type that has no kernel bound. Returns whether it has bound some.
-KernelProvider = Callable[[str], bool]
+# Called where an op has no kernel bound for a device. Returns the op to call in its place, which may be itself.
+KernelProvider = Callable[[KernelOp, torch.device], OpOverload | None]
 
 # A Library unregisters its ops when collected, and recorded graphs may call them at any time.
 _libraries: list[torch.library.Library] = []
@@ -40,6 +41,7 @@ def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider |
         library.impl(kernel.with_kernels, _no_kernel(kernel, provider), "CompositeExplicitAutograd")
         torch.library.register_fake(kernel.op, kernel.fake, lib=library)
         torch.library.register_vmap(kernel.op, vmap_rule(kernel), lib=library)
+        library.impl(kernel.op, legacy_vmap_kernel(kernel), "Batched")
         for device_type, key in AUTOCAST_KEYS.items():
             for op in filter(None, (kernel.op, kernel.mutating)):
                 library.impl(op, autocast_kernel(kernel.meta, op, device_type), key)
@@ -72,10 +74,10 @@ def _no_kernel(kernel: KernelOp, provider: KernelProvider | None) -> Callable[..
         tensors = [tensor for value in kernel.inputs(args) for tensor in tensors_of(value)]
         if not tensors:
             raise ValueError(f"{meta.title}: `{meta.inputs[0].name}` holds no tensor, and an op needs at least one")
-        device_type = next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu")
-        if provider and provider(device_type):
-            return kernel.with_kernels(*args)
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        if provider and (op := provider(kernel, device)) is not None:
+            return op(*args)
         available = " and ".join(each.device for each in meta.kernels) or "no device"
-        raise NotImplementedError(f"{meta.title} has no kernel for {device_type}; it was built for {available}")
+        raise NotImplementedError(f"{meta.title} has no kernel for {device.type}; it was built for {available}")
 
     return run

@@ -1,5 +1,7 @@
 """`python -m fusedops doctor --check`."""
 
+import re
+
 import pytest
 import torch
 
@@ -9,17 +11,23 @@ from fusedops.ops import _builtin
 
 
 def test_right_kernels_pass(backend, capsys):
-    assert check.run()
+    assert check.run(timed=False)
     lines = capsys.readouterr().out.splitlines()
     for op in ("feedforward", "gate_attention", "gru", "gru_layer"):
         assert any(line.startswith(f"{backend.tensor_device}") and f" {op}," in line for line in lines)
     assert all(line.endswith(": ok") for line in lines)
 
 
+def test_each_op_is_timed_against_torch(capsys):
+    assert check.run()
+    timed = re.findall(r"^cpu: (\w+), .* trains in [\d.]+ ms, [\d.]+x the speed", capsys.readouterr().out, re.M)
+    assert timed == ["feedforward", "gate_attention", "gru", "gru_layer"]
+
+
 @pytest.fixture
 def one_trial(monkeypatch):
-    trial = next(trial for trial in check._trials() if trial.op == "gru")
-    monkeypatch.setattr(check, "_trials", lambda: [trial])
+    trial = next(trial for trial in check.small_trials() if trial.op == "gru")
+    monkeypatch.setattr(check, "small_trials", lambda: [trial])
 
 
 @pytest.mark.parametrize("factor", [1.0001, float("nan")])

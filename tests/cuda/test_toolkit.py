@@ -67,20 +67,48 @@ def test_the_toolkit_from_pypi_is_found_and_linked(gpus, monkeypatch, tmp_path):
     assert cuda.find_home() == tmp_path / "chosen"
 
 
-def test_architectures_follow_the_gpus_or_the_list(gpus, monkeypatch):
-    gpus += [(8, 6), (9, 0)]
-    assert targets(cuda.architecture_flags()) == ["sm_86", "sm_90"]
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5 9.0a;12.0+PTX")
-    assert targets(cuda.architecture_flags()) == ["compute_120", "sm_120", "sm_75", "sm_90a"]
-    assert "sm_75" not in targets(_sources.recipe_for("feedforward", _sources.CUDA).nvcc_flags())
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Hopper")
-    with pytest.raises(BuildError, match=r"such as '8.0;9.0\+PTX', got 'Hopper'"):
-        cuda.architecture_flags()
+@pytest.fixture
+def nvcc(gpus, monkeypatch, tmp_path):
+    """One that knows the GPUs from 7.5 to 12.0."""
+    monkeypatch.setenv("CUDA_HOME", str(toolkit(tmp_path / "toolkit", 13)))
+    known = " ".join(f"compute_{each}" for each in (75, 80, 86, 90, 100, 120))
+    cuda.find_nvcc().write_text(f"#!/bin/sh\necho {known}\n")
+    cuda.find_nvcc().chmod(0o755)
 
 
-def test_a_gpu_too_old_for_the_built_in_kernels_is_told_so(gpus):
-    gpus[:] = [(7, 5)]
-    with pytest.raises(BuildError, match=r"(?s)capability 8.0 or more, got 7.5.*FUSEDOPS_USE_FORMULA=cuda"):
+@pytest.mark.parametrize(
+    ("listed", "present", "here", "in_a_wheel"),
+    [
+        ("", [(9, 0), (8, 6), (9, 0)], "sm_86 sm_90", None),
+        ("", [(7, 5)], "sm_75", None),
+        ("7.0 7.5 9.0a;12.0+PTX", [(9, 0)], "compute_120 sm_120 sm_75 sm_90a", None),
+        ("8.0", [(8, 6)], "sm_80", None),
+        ("8.0", [(9, 0)], "sm_80 sm_90", "sm_80"),
+        ("Turing", [(9, 0)], "compute_75 sm_75 sm_90", "compute_75 sm_75"),
+        ("Ampere;Hopper", [], "sm_80 compute_86 sm_86 compute_90 sm_90", None),
+        ("", [(13, 0)], "compute_120", None),
+        ("", [(10, 3), (9, 0)], "compute_100 sm_90", None),
+    ],
+)
+def test_architectures_follow_the_list_the_gpus_and_nvcc(gpus, nvcc, monkeypatch, listed, present, here, in_a_wheel):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    gpus[:] = present
+    recipe = _sources.recipe_for("feedforward", _sources.CUDA)
+    assert set(targets(recipe.nvcc_flags())) == set(here.split())
+    assert set(targets(recipe.nvcc_flags(to_run_here=False))) == set((in_a_wheel or here).split())
+
+
+def test_an_unknown_name_in_the_list_is_refused(gpus, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "sm_90")
+    with pytest.raises(BuildError, match=r"such as '8.0;9.0\+PTX', or names such as 'Ampere', got 'sm_90'"):
+        _builtin.library_path("feedforward", _sources.CUDA)
+
+
+@pytest.mark.parametrize("listed", ["", "8.0"])
+def test_a_gpu_too_old_for_the_built_in_kernels_is_told_so(gpus, monkeypatch, listed):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    gpus[:] = [(7, 0)]
+    with pytest.raises(BuildError, match=r"(?s)capability 7.5 or more, got 7.0.*FUSEDOPS_USE_FORMULA=cuda"):
         _builtin.library_path("feedforward", _sources.CUDA)
 
 
@@ -98,6 +126,8 @@ def test_an_amd_gpu_is_not_told_to_install_nvcc(gpus, monkeypatch):
         ("8.0;9.0", "13.0", [(9, 0), (12, 0)], False),
         ("9.0+PTX", "13.0", [(12, 0)], True),
         ("8.6+PTX", "13.0", [(8, 0)], False),
+        ("7.5+PTX", "13.0", [(7, 5)], True),
+        ("7.5+PTX", "13.0", [(8, 0)], False),
         ("10.0f", "13.0", [(10, 3)], True),
         ("10.0a+PTX", "13.0", [(10, 3)], False),
     ],
@@ -113,7 +143,7 @@ def test_a_prebuilt_library_is_used_only_where_it_can_run(
     assert _sources.find_prebuilt("gru", _sources.CUDA) == (library if usable else None)
 
 
-def test_only_a_real_architecture_flag_replaces_ours(gpus, tmp_path):
+def test_only_a_real_architecture_flag_replaces_ours(nvcc, tmp_path):
     sources = (tmp_path / "op.cu",)
     assert targets(Recipe("search", sources, include_paths=(tmp_path / "research",)).nvcc_flags()) == ["sm_90"]
     assert targets(Recipe("op", sources, cuda_cflags=("-arch=sm_80",)).nvcc_flags()) == []

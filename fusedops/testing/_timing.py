@@ -31,7 +31,7 @@ def _wait_for_idle_threads() -> None:
 
 def _cpu_turn(function: Callable[[], object], duration: float) -> float:
     _wait_for_idle_threads()
-    times = []
+    times: list[float] = []
     deadline = time.perf_counter() + duration
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
