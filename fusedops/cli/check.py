@@ -9,6 +9,7 @@ from fusedops.ops import _builtin
 from fusedops.ops._proof import dtypes_for
 from fusedops.ops._sources import Gpu
 from fusedops.ops._trials import Trial, relative_error, small_trials
+from fusedops.runtime.formula import uses_formula
 
 _FLOAT64_TOLERANCE = 1e-10
 
@@ -18,7 +19,7 @@ def run(*, timed: bool = True) -> bool:
     devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
     passed = True
     for device in devices:
-        if _builtin.uses_formula(torch.empty(0, device=device)):
+        if uses_formula(torch.empty(0, device=device)):
             print(f"{device}: skipped, since FUSEDOPS_USE_FORMULA turns its kernels off")
             continue
         gpu = _builtin.backend_for(device.type).gpus().get(device)

@@ -12,6 +12,7 @@ from fusedops.build import BuildError, cuda, toolchain
 from fusedops.nn._tools import traced_as_constant
 from fusedops.ops import _builtin, _sources
 from fusedops.ops._proof import ProofError
+from fusedops.runtime import formula
 
 # These limits are estimates, and bind only patched modules: whoever builds one of our layers has chosen its kernels.
 OLDEST_PATCHED_GPU = 8.0
@@ -52,7 +53,7 @@ def _device_obstacle(
     kind = device.type
     if kind not in ("cpu", "cuda", "meta"):
         return f"there are no kernels for {kind}"
-    if kind in _builtin._formula_devices:
+    if kind in formula.formula_devices:
         return f"FUSEDOPS_USE_FORMULA turns the kernels for {kind} off"
     if kind == "cuda" and (obstacle := _gpu_obstacle(operator, device, dtype, patched)):
         return obstacle

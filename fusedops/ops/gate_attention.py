@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.ops._builtin import builtin, formula_rule, uses_formula
+from fusedops.ops._builtin import builtin
 from fusedops.ops._inference_tensors import savable
+from fusedops.runtime.formula import formula_rule, uses_formula
 
 
 def formula(

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fusedops.ops import _gru_onnx
-from fusedops.ops._builtin import builtin, formula_rule, uses_formula
+from fusedops.ops._builtin import builtin
 from fusedops.ops._inference_tensors import savable
+from fusedops.runtime.formula import formula_rule, uses_formula
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,

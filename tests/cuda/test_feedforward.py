@@ -20,7 +20,7 @@ def seeded(**arguments):
 
 
 def seeded_formula(**arguments):
-    with mock.patch.object(_builtin, "_formula_devices", ("cpu", "cuda")):
+    with mock.patch("fusedops.runtime.formula.formula_devices", ("cpu", "cuda")):
         return seeded(**arguments)
 
 
