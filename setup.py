@@ -58,7 +58,7 @@ def prebuilt_kernels() -> dict[str, Any]:
 
 setup(
     packages=find_packages(include=["fusedops", "fusedops.*"]),
-    package_data={"fusedops": ["py.typed", "include/**/*.h", "ops/manifests/*.json", "cli/template/**/*"]},
+    package_data={"fusedops": ["py.typed", "include/**/*.h", "ops/*/manifest.json", "cli/template/**/*"]},
     include_package_data=False,
     **(prebuilt_kernels() if importlib.util.find_spec("torch") else {"cmdclass": {"build_py": BuildWithSources}}),
 )

@@ -5,10 +5,10 @@ from fusedops._version import __version__
 from fusedops.build import BuildError
 from fusedops.loading import load, load_inline, load_library
 from fusedops.meta import DeclarationError
-from fusedops.nn.patching import patch, unpatch
 from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gate_attention import fused_gate_attention
 from fusedops.ops.gru import gru
+from fusedops.patching import patch, unpatch
 
 __all__ = [
     "BuildError",

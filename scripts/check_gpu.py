@@ -29,10 +29,8 @@ SANITIZED_TESTS = (
     "tests/contract/test_values.py::test_error_is_at_most_twice_that_of_torch",
     "tests/contract/test_tensors.py::test_any_strides_and_alignment",
     "tests/contract/test_tensors.py::test_sizes_of_0_and_1",
-    "tests/cuda/test_feedforward.py::test_matches_the_formula_with_dropout",
-    "tests/cuda/test_limits.py",
-    "tests/test_gate_attention.py::test_several_blocks_each_way",
-    "tests/test_gru.py::test_cuda_paths",
+    *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/ops/*/test_cuda.py")),
+    "tests/ops/gate_attention/test_op.py::test_several_blocks_each_way",
 )
 
 

@@ -1,4 +1,4 @@
-"""Rewrites fusedops/ops/manifests/ from the C++ declarations: python scripts/update_manifests.py [OPERATOR...]"""
+"""Rewrites each operator's manifest from the C++ declarations: python scripts/update_manifests.py [OPERATOR...]"""
 
 import json
 import sys
@@ -18,7 +18,7 @@ def main() -> None:
     for name in sys.argv[1:] or _sources.operator_names():
         binary = open_binary(_builtin.library_path(name, _sources.default_backend("cpu")))
         parse_library(binary.statements)
-        path = _sources.MANIFESTS / f"{name}.json"
+        path = _sources.manifest_path(name)
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(_builtin.manifest_of(binary), indent=2) + "\n")
         print(f"wrote {path}")

@@ -6,9 +6,8 @@ import torch
 
 from fusedops.cli import speed
 from fusedops.ops import _builtin
-from fusedops.ops._proof import dtypes_for
 from fusedops.ops._sources import Gpu
-from fusedops.ops._trials import Trial, relative_error, small_trials
+from fusedops.ops._trial import Trial, relative_error, small_trials
 from fusedops.runtime.formula import uses_formula
 
 _FLOAT64_TOLERANCE = 1e-10
@@ -36,7 +35,7 @@ def _check_device(device: torch.device, gpu: Gpu | None) -> bool:
     for trial in small_trials():
         title = f"{device}: {trial.op}, {trial.detail}"
         try:
-            faults = [fault for dtype in dtypes_for(gpu, trial.op) for fault in _faults(trial, device, dtype)]
+            faults = [fault for dtype in trial.dtypes_on(gpu) for fault in _faults(trial, device, dtype)]
         except (RuntimeError, OSError, ValueError) as error:
             # A missing compiler or a faulted GPU would fail every later trial in the same way.
             print(f"{title}: FAILED\n{error}", flush=True)

@@ -17,7 +17,7 @@ from fusedops.nn._attention_block import (
 from fusedops.nn._bypass import is_autocast
 from fusedops.nn._tools import call_as_fx_leaf, is_fx_leaf, refuse_script, wants_stock_code
 from fusedops.nn._unfused_calls import forget_unfused, note_unfused
-from fusedops.ops.gate_attention import attend, split_heads
+from fusedops.ops.gate_attention.formula import attend, split_heads
 
 _NAME = f"{__name__}.GateAttention"
 

@@ -10,8 +10,8 @@ from fusedops.nn import _tools
 from fusedops.nn._bypass import call_obstacle, dtype_obstacle, is_autocast, unusual_tensor, unusual_weight
 from fusedops.nn._device_rules import compute_capability, device_obstacle, recurrence_obstacle
 from fusedops.nn._unfused_calls import forget_unfused, note_unfused
-from fusedops.ops._gru_onnx import was_packed_in_trace
 from fusedops.ops.gru import gru_layer
+from fusedops.ops.gru.onnx import was_packed_in_trace
 
 WAS_TORCH_GRU = "_fusedops_was_torch_gru"  # on a patched instance, and so in pickles
 

@@ -1,1 +1,1 @@
-"""The built-in operators: each module has a public function, and its formula in plain torch ops."""
+"""The built-in operators: each package has a public function, its formula, its manifest and sample calls."""

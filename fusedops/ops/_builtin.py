@@ -37,7 +37,7 @@ _selected: dict[str, Backend] = {}  # by the device of the tensors
 class _Builtin:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.manifest = json.loads((_sources.MANIFESTS / f"{name}.json").read_bytes())
+        self.manifest = json.loads(_sources.manifest_path(name).read_bytes())
         self.bound: set[str] = set()  # the device types whose kernels the public operators have
         self._loaded: dict[str, _Library] = {}
         self._digest = hashlib.sha256(json.dumps(self.manifest).encode()).hexdigest()[:16]
@@ -97,7 +97,7 @@ class _Library:
 
     def __init__(self, owner: _Builtin, binary: Binary, backend: Backend) -> None:
         if manifest_of(binary) != owner.manifest:
-            raise BuildError(f"{owner.name}.json is out of date: run scripts/update_manifests.py")
+            raise BuildError(f"{owner.name}'s manifest is out of date: run scripts/update_manifests.py")
         self._declarations = parse_library(binary.statements)
         for meta in (op for forward in self._declarations.values() for op in forward.chain()):
             if not any(kernel.device == backend.device for kernel in meta.kernels):

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from fusedops.build import BuildError, cache
-from fusedops.ops._sources import OLDEST_GPU_FOR_HALF_TYPES, Gpu
+from fusedops.ops._sources import Gpu
+from fusedops.ops._trial import relative_error, small_trials
 from fusedops.runtime.operator import Operator
 
 # Relative errors, by norm. A broken kernel is off by far more, and a sound one by a tenth of these or less, even where
@@ -58,14 +59,12 @@ class Proofs:
                 record.touch()
 
     def _find_fault(self, gpu: Gpu, device: torch.device) -> str | None:
-        from fusedops.ops import _trials  # it imports the operators, which import this
-
         ops = self._ops()
         # The caller may be autograd's thread for this device, and is waiting for this one.
         with torch.autograd.set_multithreading_enabled(False):
-            for trial in (trial for trial in _trials.small_trials() if trial.op in ops):
+            for trial in small_trials(self._name):
                 exact = trial.exact_results()
-                for dtype in dtypes_for(gpu, trial.op):
+                for dtype in trial.dtypes_on(gpu):
                     title = f"fusedops' {trial.op} is wrong on the {gpu.name} ({dtype}, {trial.detail})"
                     try:
                         got = trial.results(ops[trial.op].function, device, dtype)
@@ -74,16 +73,9 @@ class Proofs:
                     except RuntimeError as error:
                         return f"{title}: {error}"
                     for name, value in exact.items():
-                        if not (distance := _trials.relative_error(got[name], value)) <= _TOLERANCES[dtype]:
+                        if not (distance := relative_error(got[name], value)) <= _TOLERANCES[dtype]:
                             return f"{title}: {name} has a relative error of {distance:.2g}"
         return None
-
-
-def dtypes_for(gpu: Gpu | None, op: str) -> list[torch.dtype]:
-    """Those that `op` takes there. An older GPU's cuBLAS may refuse bfloat16, and attention refuses both half types."""
-    if gpu is None or gpu.capability >= OLDEST_GPU_FOR_HALF_TYPES:
-        return list(_TOLERANCES)
-    return [torch.float64, torch.float32, *[torch.float16] * (op != "gate_attention")]
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -18,7 +18,6 @@ from fusedops.build.recipe import Recipe
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the sources inside the package.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
-MANIFESTS = _PACKAGE / "ops" / "manifests"
 PREBUILT = _PACKAGE / "ops" / "prebuilt"
 OLDEST_GPU = 7.5  # the oldest that CUDA 13 supports
 OLDEST_GPU_FOR_HALF_TYPES = 8.0  # the first with bfloat16, and with the tensor cores that attention uses
@@ -87,7 +86,11 @@ def default_backend(device_type: str) -> Backend:
 
 
 def operator_names() -> list[str]:
-    return sorted(path.stem for path in MANIFESTS.glob("*.json"))
+    return sorted(path.parent.name for path in _PACKAGE.glob("ops/*/manifest.json"))
+
+
+def manifest_path(operator: str) -> Path:
+    return _PACKAGE / "ops" / operator / "manifest.json"
 
 
 def recipe_for(operator: str, backend: Backend) -> Recipe:

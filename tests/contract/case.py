@@ -1,13 +1,12 @@
-"""How an operator joins the contract suite: with a module in cases/ that defines `CASES`, a list of `Case`."""
+"""How an operator joins the contract suite: tests/ops/<op>/cases.py defines `CASES`, a list of `Case`."""
 
 import importlib
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from tests.contract import cases
+from fusedops.ops._sources import operator_names
 
 
 @dataclass(frozen=True)
@@ -73,5 +72,4 @@ def convert(arguments, device=None, dtype=None):
 
 
 def all_cases():
-    modules = [module.name for module in pkgutil.iter_modules(cases.__path__, f"{cases.__name__}.")]
-    return [case for module in modules for case in importlib.import_module(module).CASES]
+    return [case for name in operator_names() for case in importlib.import_module(f"tests.ops.{name}.cases").CASES]

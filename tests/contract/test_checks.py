@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from tests.contract.cases.feedforward import CASES
 from tests.contract.checks import MEDIUM, assert_as_accurate_as_torch
+from tests.ops.feedforward.cases import CASES
 
 (CASE,) = CASES
 

@@ -5,7 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from tests.contract.case import floats
-from tests.contract.cases.feedforward import CASES
+from tests.ops.feedforward.cases import CASES
 
 
 @pytest.fixture

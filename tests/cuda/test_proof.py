@@ -10,7 +10,7 @@ import torch
 import fusedops
 from fusedops.build import cache
 from fusedops.nn import _device_rules
-from fusedops.ops import _builtin, _proof, _sources, _trials
+from fusedops.ops import _builtin, _proof, _sources, _trial
 from tests.contract.checks import assert_identical, assert_same
 from tests.emulator import EMULATED
 from tests.nn.checks import patched_copy
@@ -44,8 +44,8 @@ def call():
 @pytest.fixture
 def trials_run(monkeypatch, tmp_path):
     """With an empty record of proofs."""
-    run, results = [], _trials.Trial.exact_results
-    monkeypatch.setattr(_trials.Trial, "exact_results", lambda trial: run.append(trial.op) or results(trial))
+    run, results = [], _trial.Trial.exact_results
+    monkeypatch.setattr(_trial.Trial, "exact_results", lambda trial: run.append(trial.op) or results(trial))
     monkeypatch.setattr(_proof.cache, "entry_dir", entry_dir_in(tmp_path))
     monkeypatch.setattr(_device_rules, "_failures", {})
     yield run

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from fusedops.ops import _builtin
-from tests.contract.case import all_cases, convert
+from fusedops.ops._trial import small_trials
+from tests.contract.case import all_cases
 from tests.contract.checks import results
 from tests.op_calls import RecordCalls
 
@@ -21,20 +22,20 @@ KERNEL_OPS = {
 }
 
 
-def _add_norm_arguments(device, dtype):
-    shapes = {"x": (3, 10), "bias": (10,), "residual": (3, 10), "ln_scale": (10,), "ln_bias": (10,)}
-    tensors = convert({name: torch.randn(shape) for name, shape in shapes.items()}, device, dtype)
-    return tensors | {"seed": torch.tensor(7, device=device), "dropout_rate": 0.5, "ln": True}
-
-
 def _case_arguments(case, options, device, dtype):
     return case.arguments(device, dtype, **options) | dict(case.dropout or {})
 
 
+def _trial_arguments(trial, device, dtype):
+    return trial.placed(device, dtype)[0]
+
+
 def _examples():
-    yield torch.ops.fusedops.dropout_add_norm, _add_norm_arguments
     for case in all_cases():
         yield from ((case.function, partial(_case_arguments, case, options)) for options in case.variants.values())
+    for trial in small_trials():
+        if trial.op not in {case.name for case in all_cases()}:  # it has no public function of its own
+            yield getattr(torch.ops.fusedops, trial.op), partial(_trial_arguments, trial)
 
 
 def valid_calls(op, device):
@@ -44,7 +45,7 @@ def valid_calls(op, device):
         if _reaches(function, make, op):
             for dtype in (torch.float32, torch.bfloat16):
                 calls += [_arguments(call) for call in _record(function, make(device, dtype)) if call.op is op]
-    assert calls, f"no contract case calls {op}: add an example of it here"
+    assert calls, f"no contract case and no sample calls {op}"
     return calls
 
 

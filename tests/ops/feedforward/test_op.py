@@ -6,8 +6,8 @@ import torch
 from fusedops import fused_feedforward
 from fusedops.ops import _dropout
 from tests.contract.case import convert
-from tests.contract.cases.feedforward import ACTIVATIONS, CASES
 from tests.contract.checks import assert_as_accurate_as_torch, assert_identical, assert_same, results, threads
+from tests.ops.feedforward.cases import ACTIVATIONS, CASES
 
 (CASE,) = CASES
 BARE = {"layer_norm": False, "add_residual": False}

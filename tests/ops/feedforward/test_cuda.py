@@ -8,8 +8,8 @@ import torch
 
 import fusedops
 from fusedops.ops import _builtin, _sources
-from tests.contract.cases.feedforward import ACTIVATIONS, CASES
 from tests.contract.checks import DTYPES, assert_as_accurate_as_torch
+from tests.ops.feedforward.cases import ACTIVATIONS, CASES
 
 pytestmark = pytest.mark.cuda_kernels
 

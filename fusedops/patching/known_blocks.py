@@ -71,3 +71,8 @@ KNOWN_BLOCKS: dict[str, Block] = {
     **_like_openfold("protenix.model.triangular.layers.Attention"),
     **_like_openfold("protenix.model.modules.primitives.Attention", heads="num_heads", single_bias="attn_bias"),
 }
+
+
+def known_name(cls: type) -> str | None:
+    names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
+    return next((name for name in names if name in KNOWN_BLOCKS), None)

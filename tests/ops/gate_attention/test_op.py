@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from benchmarks.harness.memory import peak_bytes, saved_bytes
 from fusedops import fused_gate_attention
-from fusedops.ops.gate_attention import formula, gate_attention
+from fusedops.ops.gate_attention import gate_attention
+from fusedops.ops.gate_attention.formula import gate_attention as formula
 from tests.contract.case import convert, floats
-from tests.contract.cases.gate_attention import CASES, reference
 from tests.contract.checks import DTYPES, assert_as_accurate_as_torch, assert_identical, assert_same, results, threads
 from tests.op_calls import RecordCalls
+from tests.ops.gate_attention.cases import CASES, reference
 
 (CASE,) = CASES
 

@@ -9,19 +9,11 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.ops.gru import gru_formula, gru_layer_formula
+from fusedops.ops.gru.formula import gru as gru_formula
+from fusedops.ops.gru.formula import gru_layer as gru_layer_formula
 from tests.contract.case import convert
-from tests.contract.cases.gru import ACTIVATIONS, CASES, as_one_tensor
 from tests.contract.checks import assert_as_accurate_as_torch, assert_identical, assert_same, results, threads
-
-GRU, LAYER = CASES
-CELLS = {
-    "paddle": (GRU, {"is_reverse": True}),
-    "torch": (LAYER, {"packed": True}),
-    "torch_both_ways": (LAYER, {"packed": True, "directions": 2}),
-    "reset_before": (LAYER, {"reset_after": False}),
-}
-each_cell = pytest.mark.parametrize(("case", "options"), CELLS.values(), ids=CELLS.keys())
+from tests.ops.gru.cases import ACTIVATIONS, GRU, LAYER, as_one_tensor, each_cell
 
 
 @pytest.mark.parametrize(("activation", "gate_activation"), list(itertools.product(ACTIVATIONS, repeat=2)))
@@ -161,24 +153,6 @@ def test_teams_finish_with_more_threads_than_cores():
     expected = run(1)
     with threads(4), ThreadPoolExecutor(3) as pool:
         assert_identical(list(pool.map(run, [4] * 6)), [expected] * 6)
-
-
-@each_cell
-@pytest.mark.parametrize(
-    ("dtype", "sizes"),
-    [
-        (torch.float32, {"batch": 14, "length": 3, "width": 36}),
-        (torch.float64, {"batch": 5, "length": 2, "width": 100}),
-        (torch.float64, {"batch": 1, "length": 2, "width": 350}),
-        (torch.bfloat16, {"batch": 3, "length": 2, "width": 515}),
-        (torch.float16, {"batch": 2, "length": 2, "width": 515}),
-    ],
-    ids=["full_blocks", "weights_partly_on_chip", "step_by_step", "step_by_step_bfloat16", "step_by_step_float16"],
-)
-def test_cuda_paths(case, options, dtype, sizes, backend, device):
-    if backend.device != "cuda":
-        pytest.skip("the CPU's paths have their own tests")
-    assert_as_accurate_as_torch(case, case.arguments(device, dtype, **sizes | options))
 
 
 def test_long_sequence(device):

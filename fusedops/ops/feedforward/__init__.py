@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops import _feedforward_formula as formulas
-from fusedops.ops import _feedforward_sharded as sharded
 from fusedops.ops._builtin import builtin
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._inference_tensors import savable
+from fusedops.ops.feedforward import formula as formulas
+from fusedops.ops.feedforward import sharded
 from fusedops.runtime.formula import formula_rule, uses_formula
 
 _UPSCALE, _DOWNSCALE = "upscale_in_train", "downscale_in_infer"

@@ -1,5 +1,6 @@
 """Paddle's operator, and the layer under fusedops.nn.GRU."""
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.nn.functional import linear
@@ -185,3 +186,11 @@ CASES = [
         ],
     ),
 ]
+GRU, LAYER = CASES
+CELLS = {
+    "paddle": (GRU, {"is_reverse": True}),
+    "torch": (LAYER, {"packed": True}),
+    "torch_both_ways": (LAYER, {"packed": True, "directions": 2}),
+    "reset_before": (LAYER, {"reset_after": False}),
+}
+each_cell = pytest.mark.parametrize(("case", "options"), CELLS.values(), ids=CELLS.keys())

@@ -3,62 +3,16 @@
 Sizes: R queries, K keys, Q query width, E key width, H heads, C head width, O output width.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.ops._builtin import builtin
 from fusedops.ops._inference_tensors import savable
+from fusedops.ops.gate_attention import formula
 from fusedops.runtime.formula import formula_rule, uses_formula
-
-
-def formula(
-    query: Tensor,
-    key: Tensor | None,
-    query_weight: Tensor,
-    key_weight: Tensor,
-    value_weight: Tensor,
-    out_weight: Tensor,
-    gate_weight: Tensor | None = None,
-    query_bias: Tensor | None = None,
-    key_bias: Tensor | None = None,
-    value_bias: Tensor | None = None,
-    gate_bias: Tensor | None = None,
-    out_bias: Tensor | None = None,
-    score_masks: Sequence[Tensor] = (),
-    score_biases: Sequence[Tensor] = (),
-    num_heads: int = 1,
-) -> Tensor:
-    """`gate_attention` in ordinary torch ops."""
-    source = query if key is None else key
-    q = F.linear(query, query_weight, query_bias)
-    k = F.linear(source, key_weight, key_bias)
-    v = F.linear(source, value_weight, value_bias)
-    q, k, v = (split_heads(x, num_heads) for x in (q, k, v))
-    attended = attend(q / math.sqrt(q.shape[-1]), k, v, (*score_masks, *score_biases)).flatten(-2)
-    if gate_weight is not None:
-        attended = attended * F.linear(query, gate_weight, gate_bias).sigmoid()
-    return F.linear(attended, out_weight, out_bias)
-
-
-def split_heads(x: Tensor, num_heads: int) -> Tensor:
-    """[..., R, H * C] as [..., H, R, C]."""
-    return x.unflatten(-1, (num_heads, x.shape[-1] // num_heads)).transpose(-2, -3)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor]) -> Tensor:
-    """From q [..., H, R, C], already scaled, and k and v [..., H, K, C], to [..., R, H, C]."""
-    scores = q @ k.transpose(-1, -2)
-    for bias in biases:
-        scores = scores + (torch.where(bias, 0.0, -math.inf).to(scores.dtype) if bias.dtype == torch.bool else bias)
-    # A row with no visible key attends to nothing. It is cleared before the softmax too, so no NaN meets a gradient.
-    blind = (scores == -math.inf).all(-1, keepdim=True)
-    attention = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
-    return (attention.to(v.dtype) @ v).transpose(-2, -3)
 
 
 def _infer(
@@ -90,7 +44,7 @@ _PARAMETERS += [f"{layer}_bias" for layer in ("query", "key", "value", "gate", "
 
 _ops = builtin("gate_attention")
 _ops.gate_attention.set_infer(_infer)
-_ops.gate_attention.set_grad(formula_rule(_ops.gate_attention, formula))
+_ops.gate_attention.set_grad(formula_rule(_ops.gate_attention, formula.gate_attention))
 
 
 def gate_attention(
@@ -101,7 +55,7 @@ def gate_attention(
     num_heads: int,
     **parameters: Tensor | None,
 ) -> Tensor:
-    """The operator on weights in `nn.Linear`'s layout, which `parameters` names as `formula` does."""
+    """The operator on weights in `nn.Linear`'s layout, which `parameters` names as the formula does."""
     given = (query, None if key is query else key, *map(parameters.get, _PARAMETERS))
     tensors = savable((*given, *score_biases))
     # Either list can have gradients, but only as a whole: kept apart, a padding mask costs none.
@@ -109,7 +63,7 @@ def gate_attention(
     biases: list[Tensor] = []
     for bias in tensors[len(given) :]:
         (biases if bias.requires_grad else masks).append(bias)
-    run: Callable[..., Tensor] = formula if uses_formula(query) else _ops.gate_attention
+    run: Callable[..., Tensor] = formula.gate_attention if uses_formula(query) else _ops.gate_attention
     return run(*tensors[: len(given)], masks, biases, num_heads)
 
 

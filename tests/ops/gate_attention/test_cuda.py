@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fusedops
-from tests.contract.cases.gate_attention import CASES, reference
 from tests.contract.checks import DTYPES, assert_as_accurate_as_torch, assert_same, results
 from tests.emulator import counted
+from tests.ops.gate_attention.cases import CASES, reference
 
 pytestmark = pytest.mark.cuda_kernels
 
@@ -60,3 +60,18 @@ def test_the_products_that_the_backward_forms(bias_needs_gradient, products, dev
     mma_per_column = length * head_width // (16 * 16)  # of 8 columns
     diagonal = 2 * mma_per_column
     assert sum(launch["mma"] for launch in launches) == products * mma_per_column * length // 8 + diagonal
+
+
+@pytest.mark.parametrize("head_width", [32, 64, 128])
+@pytest.mark.parametrize(("dtype", "gpu"), [("float64", "sm_75"), ("float32", "sm_75"), ("bfloat16", "sm_86")])
+def test_it_fits_the_gpus_with_the_least_shared_memory(head_width, dtype, gpu, device, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_EMULATED_GPU", gpu)
+    assert_as_accurate_as_torch(CASE, CASE.arguments(device, DTYPES[dtype], length=20, width=40, head_width=head_width))
+
+
+def test_a_half_type_names_the_gpu_that_it_needs(device, monkeypatch):
+    if device.type == "cuda":
+        pytest.skip("only the emulator can pose as another GPU")
+    monkeypatch.setenv("FUSEDOPS_EMULATED_GPU", "sm_75")
+    with pytest.raises(RuntimeError, match=r"gate_attention: bfloat16 and float16 need .* capability 8.0"):
+        CASE.function(**CASE.arguments(device, torch.float16))

@@ -1,0 +1,95 @@
+"""Gated recurrent units: Paddle's variable-length operator, and one layer of `fusedops.nn.GRU`."""
+
+import numbers
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedops.ops._builtin import builtin
+from fusedops.ops._inference_tensors import savable
+from fusedops.ops.gru import formula, onnx
+from fusedops.runtime.formula import formula_rule, uses_formula
+
+_ops = builtin("gru")
+_ops.gru.set_grad(formula_rule(_ops.gru, formula.gru))
+_ops.gru_layer.set_grad(formula_rule(_ops.gru_layer, formula.gru_layer))
+
+
+def gru(
+    input: Tensor,
+    lengths: Sequence[int] | Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    h0: Tensor | None = None,
+    *,
+    activation: str = "tanh",
+    gate_activation: str = "sigmoid",
+    is_reverse: bool = False,
+    origin_mode: bool = False,
+    is_test: bool = False,
+) -> Tensor:
+    """Run a GRU over N sequences that lie end to end, and return the state after each row, [T, D].
+
+    With `h` the previous state and `xu, xr, xc` the three blocks of `input[t] + bias`::
+
+        u = gate_activation(xu + h @ Wu)
+        r = gate_activation(xr + h @ Wr)
+        c = activation(xc + (r * h) @ Wc)
+        h = u * h + (1 - u) * c if origin_mode else (1 - u) * h + u * c
+
+    Args:
+        input: [T, 3D], already projected.
+        lengths: N integers that sum to T, in any order. Zeros are allowed.
+        weight: [D, 3D] in Paddle's layout: flattened, it is the [D, 2D] matrix `[Wu | Wr]`, then the [D, D] `Wc`.
+        bias: [1, 3D].
+        h0: [N, D], each sequence's first state. Zeros by default.
+        activation: "sigmoid", "tanh", "relu" or "identity".
+        gate_activation: the same choices.
+        is_reverse: walk each sequence from its last row to its first.
+        origin_mode: which way round the update gate blends.
+        is_test: has no effect.
+    """
+    run: Callable[..., Tensor] = _ops.gru
+    if uses_formula(input):
+        run = onnx.gru if torch.onnx.is_in_onnx_export() else formula.gru
+    tensors = savable((input, _host_lengths(lengths), weight, bias, h0))
+    out = run(*tensors, activation, gate_activation, is_reverse, origin_mode)
+    return _promoted(out, input, bias, h0)
+
+
+def gru_layer(
+    input: Tensor, hx: Tensor, weights: Sequence[Tensor | None], batch_sizes: Tensor | None, reset_after: bool
+) -> tuple[Tensor, Tensor]:
+    """Run one layer in torch's layout over time-major or packed `input`. Returns the outputs and the last states.
+
+    `weights` holds weight_ih, weight_hh, bias_ih and bias_hh, then the same four for the reverse direction.
+    """
+    run: Callable[..., tuple[Tensor, Tensor]] = _ops.gru_layer
+    if uses_formula(input):
+        run = onnx.gru_layer if torch.onnx.is_in_onnx_export() else formula.gru_layer
+    out, h_n = run(*savable((input, hx, *weights, batch_sizes)), reset_after)
+    return _promoted(out, input, hx), _promoted(h_n, input, hx)
+
+
+def _host_lengths(lengths: Sequence[int] | Tensor) -> Tensor:
+    if isinstance(lengths, Tensor):
+        if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
+            raise TypeError(f"gru: lengths must hold integers, got a tensor of {lengths.dtype}")
+        return lengths.long() if lengths.is_meta else lengths.to("cpu", torch.int64)
+    if not hasattr(lengths, "__iter__"):
+        raise TypeError(f"gru: lengths must be a list of integers or an integer tensor, got {type(lengths).__name__}")
+    for length in lengths:
+        if not isinstance(length, (int, torch.SymInt, numbers.Integral)) or isinstance(length, bool):
+            raise TypeError(f"gru: lengths must hold integers, got {length!r}")
+        if not -(2**63) <= length < 2**63:
+            raise ValueError(f"gru: lengths must fit in 64 bits, got {length}")
+    return torch.tensor(lengths, dtype=torch.int64, device="cpu")
+
+
+def _promoted(result: Tensor, *addends: Tensor | None) -> Tensor:
+    """Undo autocast where unfused code would: it lowers only the products, so a float32 addend keeps the state wide."""
+    for addend in addends:
+        if addend is not None and addend.dtype != result.dtype:
+            result = result.to(torch.promote_types(result.dtype, addend.dtype))
+    return result
