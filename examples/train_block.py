@@ -1,7 +1,8 @@
 """Trains one feed-forward block with fused_feedforward and with plain torch, and prints the speed-up."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -36,25 +37,29 @@ class Block(nn.Module):
         )
 
 
-def train(forward: Callable[[Block, Tensor], Tensor]) -> float:
-    """Returns the median time of a step, in seconds."""
+def train(forward: Callable[[Block, Tensor], Tensor]) -> Iterator[tuple[float, float]]:
+    """Yields each step's loss, and its time in seconds."""
     torch.manual_seed(0)
     block, x = Block(), torch.randn(16, 128, WIDTH)
     target = x.roll(1, -1)
     optimizer = torch.optim.Adam(block.parameters(), lr=3e-3)
-    losses, times = [], []
     for _ in range(STEPS):
         start = time.perf_counter()
         optimizer.zero_grad()
         loss = F.mse_loss(forward(block, x), target)
         loss.backward()
         optimizer.step()
-        times.append(time.perf_counter() - start)
-        losses.append(loss.item())
-    median = sorted(times)[STEPS // 2]
-    print(f"{forward.__name__}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, {median * 1e3:.1f} ms a step")
-    return median
+        yield loss.item(), time.perf_counter() - start
+
+
+def main() -> None:
+    # The two take their steps in turn, so that whatever else the machine is doing slows both alike.
+    rounds = list(zip(train(Block.eager), train(Block.fused), strict=True))
+    for name, steps in zip(("eager", "fused"), zip(*rounds, strict=True), strict=True):
+        losses, times = zip(*steps, strict=True)
+        print(f"{name}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, {statistics.median(times) * 1e3:.1f} ms a step")
+    print(f"speed-up over eager: {statistics.median(eager / fused for (_, eager), (_, fused) in rounds):.2f}x")
 
 
 if __name__ == "__main__":
-    print(f"speed-up over eager: {train(Block.eager) / train(Block.fused):.2f}x")
+    main()

@@ -71,8 +71,7 @@ def _write_commands(recipe: Recipe, folder: Path, verbose: bool) -> dict[str, st
     units = write_units(recipe, folder)
     # cpp_extension is configured through globals and the environment.
     with no_fork:
-        from torch.utils import cpp_extension  # slow to import, and a warm load has no use for it
-
+        cpp_extension = toolchain.cpp_extension()
         variables = {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(toolchain.find_ninja().parent)])}
         overrides = {
             "TORCH_LIB_PATH": ninja.quoted([cpp_extension.TORCH_LIB_PATH])[0],  # it goes into a command as it is

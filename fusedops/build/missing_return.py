@@ -28,9 +28,7 @@ def check_log(name: str, log: str) -> None:
 
 def check_sources(recipe: Recipe) -> None:
     """For a build by setuptools, whose log nobody reads. Any other fault is left for that build to report."""
-    from torch.utils import cpp_extension
-
-    includes = [f"-I{path}" for path in cpp_extension.include_paths()]
+    includes = [f"-I{path}" for path in toolchain.cpp_extension().include_paths()]
     command = [
         str(toolchain.find_compiler()),
         "-std=c++20",

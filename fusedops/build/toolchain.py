@@ -1,9 +1,12 @@
 """Finds the C++ compiler and ninja, without starting either."""
 
+import importlib
+import logging
 import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from fusedops.build.errors import BuildError
 
@@ -31,6 +34,21 @@ def find_ninja() -> Path:
     except ImportError:
         raise BuildError("ninja was not found. Install it with `pip install ninja`.") from None
     return Path(ninja.BIN_DIR) / "ninja"
+
+
+def cpp_extension() -> Any:
+    """torch's module, which is slow to import, and of no use to a warm load."""
+
+    # Beside a toolkit and no GPU it warns on import of a missing CUDA runtime, though the build may be for the CPU.
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No CUDA runtime is found")
+
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    logger.addFilter(is_relevant)
+    try:
+        return importlib.import_module(logger.name)
+    finally:
+        logger.removeFilter(is_relevant)
 
 
 def identity(tool: Path) -> str:

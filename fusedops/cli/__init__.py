@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fusedops._version import __version__
 from fusedops.build import BuildError
-from fusedops.cli import cache, doctor, inspect, new
+from fusedops.cli import build, cache, doctor, inspect, new
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,6 +31,11 @@ def _parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="also compare each built-in kernel with its formula, and time it"
     )
     command.set_defaults(run=lambda options: doctor.run(check_kernels=options.check))
+
+    command = add("build", "compile the built-in operators now, so that no first call waits for a compiler")
+    command.add_argument("operators", nargs="*", metavar="OPERATOR", help="such as feedforward (default: all)")
+    command.add_argument("--portable", action="store_true", help="for every instruction set, not just this CPU's best")
+    command.set_defaults(run=lambda options: build.run(options.operators, portable=options.portable))
 
     command = add("cache", "list or clear the cached builds")
     command.add_argument("action", nargs="?", choices=["list", "clear"], default="list")

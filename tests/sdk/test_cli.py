@@ -1,6 +1,7 @@
 """`python -m fusedops`."""
 
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,6 +65,25 @@ def test_doctor(capsys, monkeypatch):
     assert main(["doctor"]) == 1
     compiler, instructions = (line for line in capsys.readouterr().out.splitlines() if line.startswith("FIX"))
     assert "Install one with" in compiler and "FUSEDOPS_CPU_ISA" in instructions
+
+
+def test_build_leaves_nothing_for_a_first_call_to_compile(capsys, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert main(["build", "gru"]) == 0
+    assert Path(capsys.readouterr().out.split(": ")[1].strip()).is_file()
+    call = "import fusedops, torch; fusedops.gru(torch.ones(1, 3), [1], torch.ones(1, 3))"
+    assert finish(start_python("-c", call)) == ""
+
+    assert main(["build", "gru", "lstn"]) == 1
+    assert "no operator 'lstn'" in capsys.readouterr().err
+
+
+def test_a_build_for_the_cpu_says_nothing_of_cuda(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    cuda_torch = "import torch; torch.version.cuda = '13.0'; torch.cuda._is_compiled = lambda: True"
+    cuda_torch += "; torch.cuda.is_available = lambda: False"
+    code = f"{cuda_torch}; from fusedops.build import toolchain; print(toolchain.cpp_extension().CUDA_HOME)"
+    assert finish(start_python("-c", code)).strip() == str(tmp_path)
 
 
 def test_cache_lists_and_clears_only_its_own_entries(tmp_path, capsys, monkeypatch):

@@ -1,0 +1,16 @@
+"""`python -m fusedops build`: compiles the built-in operators into the cache, ahead of their first call."""
+
+from collections.abc import Sequence
+
+from fusedops.build import cuda
+from fusedops.ops import _builtin, _sources
+
+
+def run(operators: Sequence[str], *, portable: bool) -> None:
+    known = _sources.operator_names()
+    if unknown := [name for name in operators if name not in known]:
+        raise ValueError(f"there is no operator {unknown[0]!r}: choose from {', '.join(known)}")
+    backends = _sources.buildable_cpu_backends() if portable else [_sources.default_backend("cpu")]
+    for backend in [*backends, *[_sources.CUDA] * cuda.is_wanted()]:
+        for name in operators or known:
+            print(f"{name} for {backend.name}: {_builtin.library_path(name, backend)}", flush=True)
