@@ -27,6 +27,7 @@ def prebuilt_kernels() -> dict[str, Any]:
     from torch.utils.cpp_extension import BuildExtension
 
     from fusedops.build import cuda
+    from fusedops.build.backends import CUDA, buildable_cpu_backends
     from fusedops.build.compile import write_units
     from fusedops.build.packaging import extension_for
     from fusedops.ops import _sources
@@ -40,17 +41,16 @@ def prebuilt_kernels() -> dict[str, Any]:
         def build_extension(self, extension: Extension) -> None:
             folder = Path(self.build_temp, extension.name)
             folder.mkdir(parents=True, exist_ok=True)
-            extension.sources = [str(unit) for unit in write_units(recipes[extension.name], folder)]
+            extension.sources = [str(unit) for unit in write_units(extension.fusedops_recipe, folder)]
             super().build_extension(extension)
 
-    backends = [*_sources.buildable_cpu_backends(), *([_sources.CUDA] if cuda.is_wanted() else [])]
-    recipes = {
-        f"fusedops.ops.prebuilt.{_sources.prebuilt_name(name, backend)}": _sources.recipe_for(name, backend)
-        for name in _sources.operator_names()
-        for backend in backends
-    }
+    extensions = []
+    for backends in [buildable_cpu_backends(), *([[CUDA]] if cuda.is_wanted() else [])]:
+        for name in _sources.operator_names():
+            module = f"fusedops.ops.prebuilt.{_sources.prebuilt_name(name, backends[-1])}"
+            extensions.append(extension_for(module, [_sources.recipe_for(name, backend) for backend in backends]))
     return {
-        "ext_modules": [extension_for(name, recipe) for name, recipe in recipes.items()],
+        "ext_modules": extensions,
         "cmdclass": {"build_py": BuildWithSources, "build_ext": BuildKernels},
         "options": {"bdist_wheel": {"py_limited_api": "cp310"}},
     }
@@ -58,7 +58,7 @@ def prebuilt_kernels() -> dict[str, Any]:
 
 setup(
     packages=find_packages(include=["fusedops", "fusedops.*"]),
-    package_data={"fusedops": ["py.typed", "include/**/*.h", "ops/*/manifest.json", "cli/template/**/*"]},
+    package_data={"fusedops": ["py.typed", "include/**/*", "src/**/*", "ops/*/manifest.json", "cli/template/**/*"]},
     include_package_data=False,
     **(prebuilt_kernels() if importlib.util.find_spec("torch") else {"cmdclass": {"build_py": BuildWithSources}}),
 )

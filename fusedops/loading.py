@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from fusedops.build import cache
+from fusedops.build import backends, cache
 from fusedops.build.recipe import PathLike, check_library_name
-from fusedops.build.user_recipe import user_recipe
+from fusedops.build.user_recipe import for_backend, user_recipe
 from fusedops.runtime.library import register_library
 from fusedops.runtime.operator import Ops
 
@@ -27,6 +27,7 @@ def load(
     is one argument. `only` picks ops by name. Raises BuildError or DeclarationError, and then registers nothing.
     """
     recipe = user_recipe(name, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)
+    recipe = for_backend(recipe, backends.default_backend("cpu"))
     return register_library(cache.build(recipe, verbose=verbose), only, cache.earlier_builds(recipe))
 
 

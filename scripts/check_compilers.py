@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
-CROSS_FLAGS = ("-std=c++17", "-O3", "-Wall", "-Werror", "-DFUSEDOPS_BACKEND_BASELINE")
+CROSS_FLAGS = ("-std=c++17", "-O3", "-Wall", "-Werror", "-Icsrc", "-Ifusedops/include")
 
 
 def check_clang(clang: str, backends: list[str]) -> bool:
@@ -26,12 +26,14 @@ def check_clang(clang: str, backends: list[str]) -> bool:
 
 
 def cross_compile(source: Path) -> bool:
-    command = [CROSS_COMPILER, *CROSS_FLAGS, "-Icsrc", "-Itests/emulator/include", "-S", str(source), "-o", "-"]
+    command = [CROSS_COMPILER, *CROSS_FLAGS, "-Itests/emulator/include", "-S", str(source), "-o", "-"]
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.DEVNULL).returncode == 0
 
 
 def check_aarch64() -> bool:
-    sources = sorted([*ROOT.glob("csrc/cpu/*/*.cpp"), *ROOT.glob("tests/emulator/src/*.cpp")])
+    patterns = ("csrc/cpu/*/*.cpp", "fusedops/src/*/*.cpp", "tests/emulator/src/*.cpp")
+    found = (path for pattern in patterns for path in ROOT.glob(pattern))
+    sources = sorted(path for path in found if b"<torch/" not in path.read_bytes() and path.parent.name != "host")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = sum(pool.map(cross_compile, sources))
     print(f"aarch64: {compiled} of {len(sources)} files compiled")

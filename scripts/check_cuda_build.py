@@ -24,11 +24,11 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import fusedops  # noqa: E402
-from fusedops.build import BuildError, cache, cuda, gpus  # noqa: E402
+from fusedops.build import BuildError, cache, cuda, gpus, parts  # noqa: E402
 from fusedops.cli import new  # noqa: E402
 from fusedops.ops import _builtin, _sources  # noqa: E402
 
-SOURCE_FOLDERS = ("csrc", "examples", "tests")
+SOURCE_FOLDERS = ("csrc", "fusedops/src", "examples", "tests")
 STRICT_FLAGS = ("--Werror=all-warnings", "-Xcompiler=-Wall,-Werror,-Wno-unknown-pragmas", "-Xptxas=-v")
 PTXAS_REPORT = re.compile(
     r"Compiling entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
@@ -76,7 +76,7 @@ def strict_backend(quick: bool) -> _sources.Backend:
 
 
 def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path:
-    command = [cuda.find_nvcc(), "-std=c++17", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
+    command = [cuda.find_nvcc(), "-std=c++17", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", f"-I{_sources.CSRC}"]
     command += [*backend.recipe("check", (source,)).nvcc_flags(), "-isystem", Path(torch.__file__).parent / "include"]
     run = subprocess.run([*command, "-c", source, "-o", output], capture_output=True, text=True)
     if run.returncode != 0:
@@ -85,14 +85,7 @@ def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path
     return output
 
 
-def load_operator(name: str, strict: _sources.Backend, compiled: dict[Path, Path]) -> None:
-    class ReusingObjects(_sources.Backend):
-        def recipe(self, name: str, sources: tuple[Path, ...]) -> _sources.Recipe:
-            recipe = super().recipe(name, tuple(source for source in sources if source not in compiled))
-            objects = tuple(str(compiled[source]) for source in sources if source in compiled)
-            return dataclasses.replace(recipe, ldflags=objects)
-
-    backend = ReusingObjects(*dataclasses.astuple(strict))
+def load_operator(name: str, backend: _sources.Backend) -> None:
     cache.build(_sources.recipe_for(name, backend), verbose=True)
     _builtin.select_backend(backend)
     _builtin._builtins[name].provide(torch.device("cuda"))
@@ -122,20 +115,21 @@ def output_to(path: Path) -> Iterator[None]:
 
 def build_everything(work: Path, operators: list[str], backend: _sources.Backend, link: bool) -> None:
     everything = {path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.cu")}
-    owners = {path: path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu") if path.parent.name != "common"}
+    owners = {path: path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")}
     sources = {path for path in everything if path not in owners or owners[path] in operators}
-    alone = sorted(sources - owners.keys() if link else sources)
+    linked = {*owners, *parts.SOURCE_DIR.glob("*/*.cu")} if link else set()
+    alone = sorted(sources - linked)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outputs = [work / f"{index}.o" for index in range(len(alone))]
-        objects = list(pool.map(functools.partial(compile_alone, backend), alone, outputs))
+        list(pool.map(functools.partial(compile_alone, backend), alone, outputs))
     if link:
         for name in operators:
-            load_operator(name, backend, dict(zip(alone, objects, strict=True)))
+            load_operator(name, backend)
         load_users_plugin(work / "swish", backend)
 
 
 def main() -> int:
-    everyone = sorted({path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")} - {"common"})
+    everyone = sorted({path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")})
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("operators", nargs="*", default=everyone, help=f"any of {', '.join(everyone)}; all by default")
     parser.add_argument("--architectures", default="7.5;8.0;9.0", help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")

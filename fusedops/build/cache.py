@@ -2,7 +2,7 @@
 
 Each recipe has a folder, <name>-<hash of sources, flags and tools>, holding:
     current.json    the library's file name, and a hash of each header that it included
-    <hash>.so       never rewritten, since a process may have it open
+    <hash>.so       never rewritten, since a process may have it open; <hash>.o for a unit of the toolkit
     build-*/        one for each attempt, so what is left of a killed build cannot disturb the next
 and a lock file beside it, which the kernel releases when its holder dies.
 """
@@ -18,15 +18,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from fusedops._forking import close_in_children, no_fork
-from fusedops.build import cuda, toolchain
-from fusedops.build.compile import compile_library
+from fusedops.build import cuda, parts, toolchain
+from fusedops.build.compile import Build, Compiled
 from fusedops.build.errors import MOVE_THE_CACHE, BuildError
+from fusedops.build.progress import Progress
 from fusedops.build.recipe import Recipe
 
 _ENTRY_PATTERN = "*-" + "[0-9a-f]" * 20
@@ -105,29 +107,74 @@ def build(recipe: Recipe, *, verbose: bool = False, on_compile: Callable[[], Non
     """The library for `recipe`, compiled only if the cache has no current one. A warm call writes nothing."""
     started = time.time_ns()
     entry = entry_dir(recipe.name, *_key(recipe))
-    if library := _current(entry):
-        return library
+    if kept := _current(entry):
+        return kept.path
     with entry_lock(entry):
-        if library := _current(entry):
-            return library
+        if kept := _current(entry):
+            return kept.path
         if on_compile:
             on_compile()
-        entry.mkdir(exist_ok=True)
-        for abandoned in entry.glob("build-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        # Not a TemporaryDirectory, which a forked child would remove as it exits.
-        work = Path(tempfile.mkdtemp(prefix="build-", dir=entry))
-        try:
-            built, inputs = compile_library(recipe, work, verbose)
-            library = built.replace(entry / f"{_digest(built.read_bytes())}.so")
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-        hashes = {str(path): _digest(path.read_bytes()) for path in inputs}
-        # A file saved while the compiler ran may not be what it read.
-        if not any(started <= path.stat().st_mtime_ns <= time.time_ns() for path in inputs):
-            record = json.dumps({"library": library.name, "inputs": hashes}, ensure_ascii=False)
-            _write_whole(entry / "current.json", os.fsencode(record))
-        return library
+        with Progress(recipe.name, not verbose) as progress, _work_folder(entry) as work:
+            compilation = Build(recipe, work, verbose, progress)
+            own = compilation.compile("its sources")
+            called = toolkit_objects(recipe, [each.path for each in own], verbose, progress)
+            library = compilation.link([each.path for each in called])
+            inputs = {path for each in (*own, *called) for path in each.inputs}
+            return _keep(entry, Compiled(library, inputs), started).path
+
+
+def toolkit_objects(caller: Recipe, objects: list[Path], verbose: bool, progress: Progress) -> list[Compiled]:
+    """The parts of the toolkit that `objects` call, and those that these call in turn."""
+    found: list[Compiled] = []
+    known: set[str] = set()
+    while wanted := parts.named_in([*objects, *(each.path for each in found)]) - known:
+        known |= wanted
+        if recipe := parts.recipe_for(wanted, caller):
+            found += _objects(recipe, verbose, progress)
+    return found
+
+
+def _objects(recipe: Recipe, verbose: bool, progress: Progress) -> list[Compiled]:
+    """Each unit has an entry of its own, and those that are missing are compiled side by side."""
+    started = time.time_ns()
+    units = {entry_dir(recipe.name, *_key(replace(recipe, sources=tuple(unit)))): unit for unit in recipe.units()}
+    found = {entry: kept for entry in units if (kept := _current(entry))}
+    with ExitStack() as stack:
+        progress.show("waiting for the toolkit")
+        for entry in sorted(units.keys() - found.keys()):  # in one order, or two builds could wait for each other
+            stack.enter_context(entry_lock(entry))
+            if kept := _current(entry):
+                found[entry] = kept
+        if missing := [entry for entry in units if entry not in found]:
+            work = stack.enter_context(_work_folder(missing[0]))
+            rest = replace(recipe, sources=tuple(source for entry in missing for source in units[entry]))
+            for entry, made in zip(missing, Build(rest, work, verbose, progress).compile("the toolkit"), strict=True):
+                found[entry] = _keep(entry, made, started)
+    return [found[entry] for entry in units]
+
+
+@contextmanager
+def _work_folder(entry: Path) -> Iterator[Path]:
+    entry.mkdir(exist_ok=True)
+    for abandoned in entry.glob("build-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    # Not a TemporaryDirectory, which a forked child would remove as it exits.
+    work = Path(tempfile.mkdtemp(prefix="build-", dir=entry))
+    try:
+        yield work
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _keep(entry: Path, made: Compiled, started: int) -> Compiled:
+    entry.mkdir(exist_ok=True)
+    kept = made.path.replace(entry / (_digest(made.path.read_bytes()) + made.path.suffix))
+    hashes = {str(path): _digest(path.read_bytes()) for path in sorted(made.inputs)}
+    # A file saved while the compiler ran may not be what it read.
+    if not any(started <= path.stat().st_mtime_ns <= time.time_ns() for path in made.inputs):
+        record = json.dumps({"library": kept.name, "inputs": hashes}, ensure_ascii=False)
+        _write_whole(entry / "current.json", os.fsencode(record))
+    return Compiled(kept, made.inputs)
 
 
 def earlier_builds(recipe: Recipe) -> list[Path]:
@@ -167,9 +214,9 @@ def _key(recipe: Recipe) -> list[object]:
     return key
 
 
-def _current(entry: Path) -> Path | None:
+def _current(entry: Path) -> Compiled | None:
     record = _read_record(entry)
-    return record[0] if record and _is_intact(*record) else None
+    return Compiled(record[0], set(map(Path, record[1]))) if record and _is_intact(*record) else None
 
 
 def _is_intact(library: Path, inputs: dict[str, str]) -> bool:

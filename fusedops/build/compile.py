@@ -2,11 +2,12 @@
 
 import os
 import re
+import shutil
 import subprocess
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -14,6 +15,7 @@ from fusedops._forking import no_fork
 from fusedops._linking import link
 from fusedops.build import cuda, missing_return, ninja, toolchain
 from fusedops.build.errors import MOVE_THE_CACHE, BuildError
+from fusedops.build.progress import Progress
 from fusedops.build.recipe import Recipe
 
 # By what the compiler or the dynamic linker says when the fault is the file system's.
@@ -21,24 +23,59 @@ _ADVICE = {
     "No space left|Disk quota exceeded": "A disk is full. Free some space, or set FUSEDOPS_CACHE_DIR and TMPDIR.",
     "failed to map segment": f"The cache may be on a file system mounted noexec. {MOVE_THE_CACHE}",
 }
+# The linker reads further objects' paths from this file, since they are known only once the sources are compiled.
+_MORE_OBJECTS = "more_objects"
+_SYSTEM_FOLDERS = (Path("/usr/include"), Path("/usr/lib"))
 
 
-def compile_library(recipe: Recipe, folder: Path, verbose: bool) -> tuple[Path, list[Path]]:
-    """Returns the library, and the sources and headers that it was made from, apart from torch's and the system's."""
-    if forbidden := re.search(r"[$:|\n]", str(folder)):
-        raise BuildError(f"ninja cannot build in {folder}, which contains {forbidden[0]!r}: set FUSEDOPS_CACHE_DIR")
-    succeeded, log = ninja.run(folder, _write_commands(recipe, folder, verbose), verbose)
-    if not succeeded:
-        _fail(recipe, log)
-    missing_return.check_log(recipe.name, log)
-    (library,) = folder.glob("plugin*.so")
-    try:
-        link(library)  # only this finds an undefined symbol
-    except OSError as error:
-        _fail(recipe, str(error).removeprefix(f"{library}: "))
-    # nvcc lists system headers too.
-    ignored = (folder.resolve(), Path(torch.__file__).resolve().parent, Path("/usr/include"), Path("/usr/lib"))
-    return library, sorted(path for path in ninja.included_files(folder) if not any(map(path.is_relative_to, ignored)))
+class Compiled(NamedTuple):
+    path: Path
+    inputs: set[Path]  # the sources and headers that it was made from, apart from torch's and the system's
+
+
+class Build:
+    def __init__(self, recipe: Recipe, folder: Path, verbose: bool, progress: Progress) -> None:
+        if forbidden := re.search(r"[$:|\n]", str(folder)):
+            raise BuildError(f"ninja cannot build in {folder}, which contains {forbidden[0]!r}: set FUSEDOPS_CACHE_DIR")
+        self._recipe = recipe
+        self._folder = folder
+        self._verbose = verbose
+        self._progress = progress
+        self._units = write_units(recipe, folder)
+        self._environment = _write_commands(recipe, self._units, folder, verbose)
+
+    def compile(self, what: str) -> list[Compiled]:
+        """An object for each of the recipe's units."""
+        names = [unit.stem + (".cuda.o" if unit.suffix == ".cu" else ".o") for unit in self._units]
+        log = self._run(names, lambda done: f"compiling {what}, {done} of {len(names)} done")
+        missing_return.check_log(self._recipe.name, log)
+        return [Compiled(self._folder / name, self._inputs(name)) for name in names]
+
+    def link(self, more_objects: list[Path]) -> Path:
+        for index, path in enumerate(more_objects):
+            shutil.copyfile(path, self._folder / f"part{index}.o")
+        (self._folder / _MORE_OBJECTS).write_text("".join(f"part{index}.o\n" for index in range(len(more_objects))))
+        self._run([], lambda done: "linking")
+        (library,) = self._folder.glob("plugin*.so")
+        try:
+            link(library)  # only this finds an undefined symbol
+        except OSError as error:
+            _fail(self._recipe, str(error).removeprefix(f"{library}: "))
+        return library
+
+    def _run(self, targets: list[str], stage: Callable[[int], str]) -> str:
+        succeeded, log = ninja.run(
+            self._folder, targets, self._environment, self._verbose, lambda done: self._progress.show(stage(done))
+        )
+        if not succeeded:
+            _fail(self._recipe, log)
+        return log
+
+    def _inputs(self, target: str) -> set[Path]:
+        # nvcc lists system headers too.
+        ignored = (self._folder.resolve(), Path(torch.__file__).resolve().parent, *_SYSTEM_FOLDERS)
+        read = ninja.included_files(self._folder, target)
+        return {path for path in read if not any(map(path.is_relative_to, ignored))}
 
 
 def write_units(recipe: Recipe, folder: Path) -> list[Path]:
@@ -66,9 +103,8 @@ def _write_paths(path: str, text: str) -> None:
     Path(path).write_bytes(os.fsencode(text))
 
 
-def _write_commands(recipe: Recipe, folder: Path, verbose: bool) -> dict[str, str]:
+def _write_commands(recipe: Recipe, units: list[Path], folder: Path, verbose: bool) -> dict[str, str]:
     """Writes build.ninja, and returns the environment to run it in."""
-    units = write_units(recipe, folder)
     # cpp_extension is configured through globals and the environment.
     with no_fork:
         cpp_extension = toolchain.cpp_extension()
@@ -89,7 +125,8 @@ def _write_commands(recipe: Recipe, folder: Path, verbose: bool) -> dict[str, st
                     [str(unit) for unit in units],
                     extra_cflags=flags[0],
                     extra_cuda_cflags=flags[1],
-                    extra_ldflags=flags[2],
+                    extra_ldflags=[f"@{_MORE_OBJECTS}", *flags[2]],
+                    with_cuda=recipe.uses_nvcc,
                     build_directory=str(folder),
                     verbose=verbose,
                     is_python_module=False,

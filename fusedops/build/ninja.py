@@ -2,8 +2,10 @@
 
 import os
 import re
+import selectors
 import shlex
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 from fusedops._forking import close_in_children, no_fork
@@ -23,16 +25,18 @@ exit $status
 """
 
 
-def run(folder: Path, environment: dict[str, str], verbose: bool) -> tuple[bool, str]:
-    """Whether the build in `folder` succeeded, and what the compilers said."""
+def run(
+    folder: Path, targets: list[str], environment: dict[str, str], verbose: bool, report: Callable[[int], None]
+) -> tuple[bool, str]:
+    """Whether `targets` were built, and what the compilers said. `report` is told often how many steps are done."""
     jobs = environment.get("MAX_JOBS", "")
-    command = [str(toolchain.find_ninja()), "-v", *(["-j", jobs] if jobs.isdigit() else [])]
+    command = [str(toolchain.find_ninja()), "-v", *(["-j", jobs] if jobs.isdigit() else []), *targets]
     with no_fork:
         process = subprocess.Popen(
             ["/bin/sh", "-c", _SUPERVISOR, "sh", *command],
             bufsize=0,
             cwd=folder,
-            env=environment,
+            env=environment | {"NINJA_STATUS": "[%f/%t] "},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -42,20 +46,27 @@ def run(folder: Path, environment: dict[str, str], verbose: bool) -> tuple[bool,
         close_in_children(process.stdin)
     log = b""
     try:
-        while output := process.stdout.read(65536):
-            log += output
-            if verbose:
-                os.write(1, output)
+        with selectors.PollSelector() as selector:
+            selector.register(process.stdout, selectors.EVENT_READ)
+            while True:
+                report(len(re.findall(rb"^\[\d+/\d+\] ", log, re.MULTILINE)))
+                if not selector.select(timeout=0.5):
+                    continue
+                if not (output := process.stdout.read(65536)):
+                    break
+                log += output
+                if verbose:
+                    os.write(1, output)
         process.wait()
     finally:
         process.communicate()
     return process.returncode == 0, _diagnostics(log.decode(errors="replace"))
 
 
-def included_files(folder: Path) -> set[Path]:
-    """Everything that the compilers read."""
+def included_files(folder: Path, target: str) -> set[Path]:
+    """Everything that the compiler read for that object file."""
     with no_fork:  # a child that inherited the pipe would keep it from ever ending
-        listing = subprocess.check_output([toolchain.find_ninja(), "-t", "deps"], cwd=folder)
+        listing = subprocess.check_output([toolchain.find_ninja(), "-t", "deps", target], cwd=folder)
     return {(folder / os.fsdecode(line[4:])).resolve() for line in listing.splitlines() if line.startswith(b"    ")}
 
 

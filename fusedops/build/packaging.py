@@ -1,12 +1,18 @@
 """Builds a plugin ahead of time, from a package's setup.py."""
 
+import copy
+import dataclasses
+import functools
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from fusedops.build import cuda, missing_return, toolchain
+from fusedops.build import cache, cuda, missing_return, toolchain
+from fusedops.build.backends import buildable_cpu_backends
+from fusedops.build.progress import Progress
 from fusedops.build.recipe import PathLike, Recipe
-from fusedops.build.user_recipe import user_recipe
+from fusedops.build.user_recipe import for_backend, user_recipe
 
 if TYPE_CHECKING:
     from setuptools import Extension
@@ -27,33 +33,87 @@ def extension(
 ) -> "Extension":
     """An entry for `ext_modules`, to be built by torch's `BuildExtension` and opened with `fusedops.load_library`.
 
-    `name` places the file: "my_ops._C" gives my_ops/_C.abi3.so. Its ops are `torch.ops.<library>.<op>`, where
-    `library` is by default the first part of `name`.
+    `name` places the file: "my_ops._C" gives my_ops/_C.abi3.so, and beside it a build for each wider instruction set,
+    among which `load_library` chooses. Its ops are `torch.ops.<library>.<op>`, where `library` is by default the first
+    part of `name`.
     """
     library = library or name.partition(".")[0]
     recipe = user_recipe(library, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)
     missing_return.check_sources(recipe)
-    return extension_for(name, recipe)
+    return extension_for(name, [for_backend(recipe, backend) for backend in buildable_cpu_backends()])
 
 
-def extension_for(name: str, recipe: Recipe) -> "Extension":
+def extension_for(name: str, recipes: list[Recipe]) -> "Extension":
+    """The extension of the last recipe. Building it also builds the others, for wider instruction sets, beside it."""
     from torch.utils import cpp_extension
 
+    *wider, recipe = (dataclasses.replace(each, to_run_here=False) for each in dict.fromkeys(recipes))
     # setuptools builds later, in this process, so these settings stay.
     toolchain.find_compiler()
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), str(toolchain.find_ninja().parent)])
     if recipe.uses_nvcc:
         os.environ.update(cuda.link_environment())
         cpp_extension.CUDA_HOME = str(cuda.find_home())
+    _extend(cpp_extension.BuildExtension)
     make = cpp_extension.CUDAExtension if recipe.uses_nvcc else cpp_extension.CppExtension
-    made: Extension = make(
+    made: Any = make(
         name,
         [os.path.relpath(source) for source in recipe.sources],
-        extra_compile_args={
-            "cxx": [*_UNDO_PYTHONS_FLAGS, *recipe.compiler_flags()],
-            "nvcc": recipe.nvcc_flags(to_run_here=False),
-        },
+        extra_compile_args={"cxx": [*_UNDO_PYTHONS_FLAGS, *recipe.compiler_flags()], "nvcc": recipe.nvcc_flags()},
         extra_link_args=recipe.linker_flags(),
         py_limited_api=True,
     )
+    made.fusedops_recipe = recipe
+    made.fusedops_wider_recipes = wider
     return made
+
+
+@functools.cache
+def _extend(command: Any) -> None:
+    """An Extension is one file, and has no say in its own build. So torch's command learns to treat ours specially."""
+    finalize_options = command.finalize_options
+    build_extension = command.build_extension
+
+    def add_wider_builds(self: Any) -> None:
+        listed = self.distribution.ext_modules or []
+        self.distribution.ext_modules = [each for given in listed for each in (given, *_take_wider_builds(given))]
+        finalize_options(self)
+
+    def build_with_toolkit(self: Any, built: Any) -> None:
+        if hasattr(built, "fusedops_recipe"):
+            self = _linking_the_toolkit(self, built.fusedops_recipe)
+        build_extension(self, built)
+
+    command.finalize_options = add_wider_builds
+    command.build_extension = build_with_toolkit
+
+
+def _take_wider_builds(baseline: Any) -> list[Any]:
+    """Copies, so that they have whatever setup.py has changed since it called `extension`."""
+    builds = []
+    for recipe in getattr(baseline, "__dict__", {}).pop("fusedops_wider_recipes", ()):
+        build = copy.deepcopy(baseline)
+        build.name = f"{baseline.name}_{recipe.backend.name}"
+        build.fusedops_recipe = recipe
+        added = [flag for flag in recipe.cflags if flag not in baseline.fusedops_recipe.cflags]
+        build.extra_compile_args["cxx"][:0] = added
+        builds.append(build)
+    if builds:
+        baseline.define_macros.append(("FUSEDOPS_HAS_WIDER_BUILDS", None))
+    return builds
+
+
+def _linking_the_toolkit(command: Any, recipe: Recipe) -> Any:
+    """A copy of the command for one library, with a folder of its own: the builds share their sources' names."""
+    link = command.compiler.link_shared_object
+
+    def link_with_toolkit(objects: list[str], *args: Any, **kwargs: Any) -> None:
+        with Progress(recipe.name) as progress:
+            called = cache.toolkit_objects(recipe, list(map(Path, objects)), False, progress)
+        link([*objects, *(str(each.path) for each in called)], *args, **kwargs)
+
+    command = copy.copy(command)
+    command.build_temp = os.path.join(command.build_temp, recipe.backend.name if recipe.backend else "")
+    command.compiler = copy.copy(command.compiler)
+    command.compiler.link_shared_object = link_with_toolkit
+    return command

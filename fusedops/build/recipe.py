@@ -6,9 +6,13 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fusedops.build import cuda, gpus
 from fusedops.build.errors import BuildError
+
+if TYPE_CHECKING:
+    from fusedops.build.backends import Backend
 
 PathLike = str | os.PathLike[str]
 
@@ -24,6 +28,7 @@ class Recipe:
     """Each flag is one argument. `oldest_gpu` is a compute capability.
 
     The C++ sources under each folder of `together` are compiled as one unit, so their headers are parsed only once.
+    The toolkit's parts are those of `backend`. A wheel's library is not built `to_run_here`.
     """
 
     name: str
@@ -34,6 +39,8 @@ class Recipe:
     include_paths: tuple[Path, ...] = ()
     oldest_gpu: float = 0
     together: tuple[Path, ...] = ()
+    backend: "Backend | None" = None
+    to_run_here: bool = True
 
     def __post_init__(self) -> None:
         check_library_name(self.name)
@@ -42,7 +49,9 @@ class Recipe:
 
     @property
     def uses_nvcc(self) -> bool:
-        return any(source.suffix == ".cu" for source in self.sources)
+        """Or links objects that may come from it."""
+        on_gpu = self.backend is not None and self.backend.tensor_device == "cuda"
+        return on_gpu or any(source.suffix == ".cu" for source in self.sources)
 
     def units(self) -> list[list[Path]]:
         groups: dict[Path, list[Path]] = {}
@@ -64,13 +73,13 @@ class Recipe:
     def compiler_flags(self) -> list[str]:
         return [*self._shared_flags(), "-fvisibility=hidden", "-fvisibility-inlines-hidden", *self.cflags]
 
-    def gpu_targets(self, *, to_run_here: bool = True) -> list[gpus.Target]:
+    def gpu_targets(self) -> list[gpus.Target]:
         chosen = any(flag.startswith(_ARCHITECTURE_OPTIONS) for flag in self.cuda_cflags)
-        return gpus.targets(self.oldest_gpu, to_run_here=to_run_here) if self.uses_nvcc and not chosen else []
+        return gpus.targets(self.oldest_gpu, to_run_here=self.to_run_here) if self.uses_nvcc and not chosen else []
 
-    def nvcc_flags(self, *, to_run_here: bool = True) -> list[str]:
+    def nvcc_flags(self) -> list[str]:
         """Starts nvcc, to ask which GPUs it knows."""
-        wanted = self.gpu_targets(to_run_here=to_run_here)
+        wanted = self.gpu_targets()
         targets = gpus.nvcc_flags(wanted, cuda.find_nvcc()) if wanted else []
         return [*self._shared_flags(), "-Xcompiler=-fvisibility=hidden", *targets, *self.cuda_cflags]
 

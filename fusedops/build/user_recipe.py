@@ -1,8 +1,10 @@
 """The arguments of `load` and `extension`, checked and turned into a recipe."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from fusedops.build import cuda
+from fusedops.build.backends import BASELINE, Backend
 from fusedops.build.errors import BuildError
 from fusedops.build.recipe import PathLike, Recipe, as_flags, as_paths, check_sources
 
@@ -34,3 +36,13 @@ def user_recipe(
         as_flags(extra_ldflags, "extra_ldflags"),
         as_paths(extra_include_paths),
     )
+
+
+def for_backend(recipe: Recipe, backend: Backend) -> Recipe:
+    """An author who names a CPU with -march gets no instruction beyond it."""
+    if any(flag.startswith("-march=") and flag != "-march=native" for flag in recipe.cflags):
+        backend = BASELINE
+    # The compiler would fuse a * b + c where the set allows, and a plugin's last bits would depend on the machine.
+    asks_for_fma = any(flag.startswith(("-march=", "-mfma", "-mavx512")) for flag in recipe.cflags)
+    same_bits = ("-ffp-contract=off",) if "-mfma" in backend.cflags and not asks_for_fma else ()
+    return dataclasses.replace(recipe, cflags=(*backend.cflags, *same_bits, *recipe.cflags), backend=backend)

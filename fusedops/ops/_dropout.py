@@ -1,4 +1,4 @@
-"""Dropout as a pure function of a seed. The mask is the one that csrc/common/dropout.h defines for the kernels."""
+"""Dropout as a pure function of a seed. The mask is the one that detail/shared/dropout.h defines for the kernels."""
 
 import math
 

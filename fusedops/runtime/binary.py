@@ -6,16 +6,19 @@ import itertools
 import re
 import struct
 import tempfile
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
+from fusedops import _instruction_sets
 from fusedops._linking import link
 from fusedops.meta.statements import read_statements
 from fusedops.runtime.plan import Plan
 
-# 2: the wrapper checks storage, and the library says whether its .cu sources were left out.
+# 2: the wrapper checks storage, and the library says whether its .cu sources were left out, and which
+# instructions it needs.
 PLUGIN_FORMAT = 2
 
 _by_digest: dict[str, "Binary"] = {}
@@ -64,6 +67,8 @@ def open_binary(path: Path) -> Binary:
         if content not in (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"):
             raise ValueError(f"{path} is not a fusedops plugin: it is not a shared library")
         content += file.read()
+    if b"fusedops-plugin-has-wider-builds;" in content and (wider := _wider_build(path)):
+        return open_binary(wider)
     digest = _digest(content)
     if digest not in _by_digest:
         _check_content(path, content)
@@ -73,6 +78,17 @@ def open_binary(path: Path) -> Binary:
 
 def digests_in_format_1(paths: Iterable[Path]) -> list[str]:
     return [_digest(content) for content in map(Path.read_bytes, paths) if b"fusedops-plugin-format=1;" in content]
+
+
+def _wider_build(path: Path) -> Path | None:
+    """The best build that lies beside a wheel's baseline library."""
+    sets = _instruction_sets.runnable()
+    for name in sets[sets.index(_instruction_sets.chosen()) : -1]:
+        wider = path.with_name(_instruction_sets.named_for(path.name, name))
+        if wider.is_file():
+            return wider
+        warnings.warn(f"{wider} is missing, so a slower build of {path.name} runs in its place", stacklevel=1)
+    return None
 
 
 def _digest(content: bytes) -> str:
@@ -91,6 +107,12 @@ def _check_content(path: Path, content: bytes) -> None:
         raise ValueError(
             f"{path} was built by a newer fusedops: it has plugin format {int(marker[1])}, and this one reads up to "
             f"{PLUGIN_FORMAT}. Upgrade fusedops, or build the plugin again."
+        )
+    needed = re.search(rb"fusedops-plugin-instructions=(\w+);", content)
+    if needed and needed[1].decode() not in _instruction_sets.runnable():
+        raise ValueError(
+            f"{path} was built for {needed[1].decode()}, but torch uses only {', '.join(_instruction_sets.runnable())} "
+            "on this machine. Build it again here, or with fusedops.build.extension for every machine."
         )
     tied = re.search(rb"fusedops-plugin-torch=([\d.]+);", content)
     if tied and not re.match(re.escape(tied[1].decode()) + r"(\D|$)", torch.__version__):

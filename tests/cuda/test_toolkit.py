@@ -1,11 +1,12 @@
 """Finding nvcc and choosing architectures, with stand-ins for the toolkit and the GPUs."""
 
+import dataclasses
 import re
 
 import pytest
 import torch
 
-from fusedops.build import BuildError, cuda
+from fusedops.build import BuildError, cuda, parts
 from fusedops.build.recipe import Recipe
 from fusedops.ops import _builtin, _sources
 
@@ -95,7 +96,8 @@ def test_architectures_follow_the_list_the_gpus_and_nvcc(gpus, nvcc, monkeypatch
     gpus[:] = present
     recipe = _sources.recipe_for("feedforward", _sources.CUDA)
     assert set(targets(recipe.nvcc_flags())) == set(here.split())
-    assert set(targets(recipe.nvcc_flags(to_run_here=False))) == set((in_a_wheel or here).split())
+    for_wheel = dataclasses.replace(recipe, to_run_here=False)
+    assert set(targets(for_wheel.nvcc_flags())) == set((in_a_wheel or here).split())
 
 
 def test_an_unknown_name_in_the_list_is_refused(gpus, monkeypatch):
@@ -151,7 +153,7 @@ def test_only_a_real_architecture_flag_replaces_ours(nvcc, tmp_path):
 
 def test_every_built_in_kernel_states_its_launch_bounds():
     """Without them nvcc may use more registers than a block can have, which no emulator would notice."""
-    sources = {path: path.read_text() for path in _sources.CSRC.glob("cuda/*/*.cu*")}
+    sources = {path: path.read_text() for root in (_sources.CSRC, parts.SOURCE_DIR) for path in root.rglob("*.cu*")}
     assert any("__global__" in text for text in sources.values())
     assert not [
         path for path, text in sources.items() if re.search(r"__global__(?!\s+(void\s+)?__launch_bounds__)", text)

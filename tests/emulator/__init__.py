@@ -13,11 +13,13 @@ from unittest import mock
 
 import torch
 
-from fusedops.build import BuildError, cache, toolchain
+from fusedops.build import BuildError, cache, parts, toolchain
+from fusedops.build.recipe import INCLUDE_DIR
 from fusedops.ops._sources import AVX2, CSRC, CUDA, Backend, Gpu, runnable_cpu_backends
 
 HERE = Path(__file__).resolve().parent
-_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}")
+_TOOLKIT_HEADERS = (INCLUDE_DIR / "fusedops/detail/shared", INCLUDE_DIR / "fusedops/detail/cuda")
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}", f"-I{INCLUDE_DIR}")
 # The thread sanitizer's hooks are the emulator's own (src/memory.cpp), so this flag must not reach the linker.
 _KERNEL_FLAGS = ("-xc++", "-fsanitize=thread", "-fno-strict-aliasing", *CUDA.cuda_cflags)
 # Like nvcc, fuse products into sums.
@@ -35,8 +37,13 @@ class _Emulated(Backend):
 
     def recipe(self, name, sources):
         host = super().recipe(name, tuple(path for path in sources if path.suffix != ".cu"))
-        objects = _objects(path for path in sources if path.suffix == ".cu")
-        return dataclasses.replace(host, ldflags=(*host.ldflags, *map(str, objects)))
+        kernels = [*(path for path in sources if path.suffix == ".cu"), *sorted(parts.SOURCE_DIR.glob("*/*.cu"))]
+        return dataclasses.replace(host, ldflags=(*host.ldflags, *map(str, _objects(kernels))))
+
+    def sources_in(self, folder):
+        """The toolkit's kernels are among every library's objects already."""
+        in_toolkit = folder.is_relative_to(parts.SOURCE_DIR)
+        return [path for path in super().sources_in(folder) if not (in_toolkit and path.suffix == ".cu")]
 
 
 EMULATED = _Emulated("emulated", "cuda", CUDA.cflags)
@@ -53,7 +60,7 @@ def counted():
 
 @functools.cache
 def probe_library():
-    objects = _objects([HERE / "probes.cu", *sorted(CSRC.glob("cuda/common/*.cu"))])
+    objects = _objects([HERE / "probes.cu", *sorted(parts.SOURCE_DIR.glob("device/*.cu"))])
     return _compile("probes.so", "-shared", *objects, inputs=[])
 
 
@@ -64,7 +71,7 @@ def _objects(kernel_sources):
     unit = cache.store_source("emulator", ".cpp", "".join(f'#include "{path}"\n' for path in sources))
     objects = [_compile("emulator.o", *_FLAGS, "-c", unit, inputs=sources + headers)]
     for source in kernel_sources:
-        folders = [CSRC / "common", CSRC / "cuda/common", source.parent, CSRC / "ops" / source.parent.name]
+        folders = [*_TOOLKIT_HEADERS, source.parent, CSRC / "ops" / source.parent.name]
         inputs = [source, *headers, *sorted(path for folder in folders for path in folder.glob("*.*h"))]
         objects.append(_compile(f"{source.stem}.o", *_FLAGS, *_KERNEL_FLAGS, "-c", source, inputs=inputs))
     return objects

@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "cuda/common/access.cuh"
-#include "cuda/common/launch.cuh"
-#include "cuda/common/mma.cuh"
-#include "cuda/common/reduce.cuh"
-#include "cuda/common/sum_rows.h"
+#include <fusedops/detail/cuda/sum_rows.h>
+#include <fusedops/detail/cuda/access.cuh>
+#include <fusedops/detail/cuda/launch.cuh>
+#include <fusedops/detail/cuda/mma.cuh>
+#include <fusedops/detail/cuda/reduce.cuh>
 
 using namespace fusedops;
 using namespace fusedops::cuda;

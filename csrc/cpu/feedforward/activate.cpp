@@ -1,9 +1,9 @@
 // hidden = dropout(activation(product)), and its derivative, each in one pass.
 #include "cpu/feedforward/activate.h"
 
-#include "cpu/common/vec_math.h"
-#include "cpu/feedforward/dropout_mask.h"
-#include "cpu/feedforward/row_blocks.h"
+#include <fusedops/detail/cpu/dropout_mask.h>
+#include <fusedops/detail/cpu/row_blocks.h>
+#include <fusedops/detail/cpu/vec_math.h>
 
 namespace fusedops::feedforward {
 

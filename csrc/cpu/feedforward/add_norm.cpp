@@ -2,8 +2,9 @@
 // that a row's statistics need run in L1.
 #include <cmath>
 
-#include "cpu/feedforward/dropout_mask.h"
-#include "cpu/feedforward/row_blocks.h"
+#include <fusedops/detail/cpu/dropout_mask.h>
+#include <fusedops/detail/cpu/row_blocks.h>
+
 #include "ops/feedforward/kernels.h"
 
 namespace fusedops::feedforward {

@@ -2,9 +2,10 @@
 // reused memory, and never exist whole.
 #include "cpu/feedforward/fused_mlp.h"
 
-#include "cpu/common/gemm.h"
+#include <fusedops/detail/cpu/gemm.h>
+#include <fusedops/detail/cpu/row_blocks.h>
+
 #include "cpu/feedforward/activate.h"
-#include "cpu/feedforward/row_blocks.h"
 
 namespace fusedops::feedforward {
 

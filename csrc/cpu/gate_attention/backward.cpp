@@ -1,7 +1,8 @@
 // The backward of ops/gate_attention/kernels.h, spread over threads. backward_worker.h has the arithmetic.
 #include <deque>
 
-#include "cpu/common/team.h"
+#include <fusedops/detail/cpu/team.h>
+
 #include "cpu/gate_attention/backward_worker.h"
 
 namespace fusedops::gate_attention {

@@ -8,9 +8,10 @@
 
 #include <vector>
 
-#include "common/matrix.h"
-#include "cpu/common/lookahead.h"
-#include "cpu/common/threads.h"
+#include <fusedops/detail/cpu/lookahead.h>
+#include <fusedops/detail/cpu/threads.h>
+#include <fusedops/detail/shared/matrix.h>
+
 #include "cpu/gate_attention/tiles.h"
 #include "ops/gate_attention/kernels.h"
 

@@ -5,10 +5,10 @@
 
 #include <limits>
 
-#include "cpu/common/pack.h"
-#include "cpu/common/scratch.h"
-#include "cpu/common/threads.h"
-#include "cpu/common/vec_math.h"
+#include <fusedops/detail/cpu/pack.h>
+#include <fusedops/detail/cpu/scratch.h>
+#include <fusedops/detail/cpu/threads.h>
+#include <fusedops/detail/cpu/vec_math.h>
 
 namespace fusedops::gate_attention {
 

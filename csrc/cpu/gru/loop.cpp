@@ -6,9 +6,10 @@
 // epilogue while the strip is in L1. Sums are in the accumulation type, in an order that no split changes.
 #include <vector>
 
-#include "cpu/common/pack.h"
-#include "cpu/common/scratch.h"
-#include "cpu/common/team.h"
+#include <fusedops/detail/cpu/pack.h>
+#include <fusedops/detail/cpu/scratch.h>
+#include <fusedops/detail/cpu/team.h>
+
 #include "cpu/gru/stage.h"
 
 namespace fusedops::gru {

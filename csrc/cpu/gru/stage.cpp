@@ -1,8 +1,9 @@
 // The cell's arithmetic on vectors of units.
 #include "cpu/gru/stage.h"
 
-#include "cpu/common/vec_math.h"
-#include "cpu/common/vec_memory.h"
+#include <fusedops/detail/cpu/vec_math.h>
+#include <fusedops/detail/cpu/vec_memory.h>
+
 #include "ops/gru/cell.h"
 
 namespace fusedops::gru {

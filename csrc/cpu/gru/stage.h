@@ -1,7 +1,8 @@
 // The elementwise stages of a step, on the calling thread.
 #pragma once
 
-#include "cpu/common/threads.h"
+#include <fusedops/detail/cpu/threads.h>
+
 #include "ops/gru/kernels.h"
 
 namespace fusedops::gru {

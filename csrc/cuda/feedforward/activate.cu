@@ -4,9 +4,10 @@
 // keeps its columns' sums in registers, which meet first in shared memory and then in a second launch.
 #include <algorithm>
 
-#include "cuda/common/launch.cuh"
-#include "cuda/common/reduce.cuh"
-#include "cuda/common/sum_rows.h"
+#include <fusedops/detail/cuda/sum_rows.h>
+#include <fusedops/detail/cuda/launch.cuh>
+#include <fusedops/detail/cuda/reduce.cuh>
+
 #include "cuda/feedforward/group.cuh"
 #include "ops/feedforward/kernels.h"
 

@@ -2,7 +2,8 @@
 //
 // Nothing is written before a row's last pass, and a thread writes only the groups that it read, so either output may
 // be the input.
-#include "cuda/common/launch.cuh"
+#include <fusedops/detail/cuda/launch.cuh>
+
 #include "cuda/feedforward/row_norm.cuh"
 #include "ops/feedforward/kernels.h"
 

@@ -4,8 +4,9 @@
 //
 // The statistics are recomputed, within the same two reductions as the means above. One wave of blocks strides over
 // the rows. Each thread sums its own columns, in registers or, when Wide, in its block's row of the workspace.
-#include "cuda/common/launch.cuh"
-#include "cuda/common/sum_rows.h"
+#include <fusedops/detail/cuda/sum_rows.h>
+#include <fusedops/detail/cuda/launch.cuh>
+
 #include "cuda/feedforward/row_norm.cuh"
 #include "ops/feedforward/kernels.h"
 

@@ -2,8 +2,8 @@
 // generator, and one 16-byte access in a half type.
 #pragma once
 
-#include "common/dropout.h"
-#include "cuda/common/matrix.cuh"
+#include <fusedops/detail/shared/dropout.h>
+#include <fusedops/detail/cuda/matrix.cuh>
 
 namespace fusedops::feedforward {
 

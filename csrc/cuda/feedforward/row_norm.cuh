@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "cuda/common/reduce.cuh"
+#include <fusedops/detail/cuda/reduce.cuh>
+
 #include "cuda/feedforward/group.cuh"
 
 namespace fusedops::feedforward {

@@ -5,7 +5,8 @@
 // the left and however the head is sliced.
 #pragma once
 
-#include "cuda/common/mma.cuh"
+#include <fusedops/detail/cuda/mma.cuh>
+
 #include "cuda/gate_attention/tiles.cuh"
 
 namespace fusedops::gate_attention {

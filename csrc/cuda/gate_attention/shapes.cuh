@@ -8,7 +8,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/common/launch.cuh"
+#include <fusedops/detail/cuda/launch.cuh>
+
 #include "cuda/gate_attention/products.cuh"
 
 namespace fusedops::gate_attention {

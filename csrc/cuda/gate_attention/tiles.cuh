@@ -1,8 +1,9 @@
 // Tiles in shared memory, and their way from and to one head of an array of [rows, length, H, C].
 #pragma once
 
-#include "cuda/common/access.cuh"
-#include "cuda/common/reduce.cuh"
+#include <fusedops/detail/cuda/access.cuh>
+#include <fusedops/detail/cuda/reduce.cuh>
+
 #include "ops/gate_attention/kernels.h"
 
 namespace fusedops::gate_attention {

@@ -1,7 +1,8 @@
 // One unit for each thread: the Lanes of ops/gru/cell.h.
 #pragma once
 
-#include "cuda/common/numeric.cuh"
+#include <fusedops/detail/cuda/numeric.cuh>
+
 #include "ops/gru/cell.h"
 
 namespace fusedops::gru {

@@ -5,8 +5,9 @@
 // type; between those threads' stages, all threads form the recurrent products (products.cuh).
 #include <algorithm>
 
-#include "cuda/common/launch.cuh"
-#include "cuda/common/reduce.cuh"
+#include <fusedops/detail/cuda/launch.cuh>
+#include <fusedops/detail/cuda/reduce.cuh>
+
 #include "cuda/gru/lanes.cuh"
 #include "cuda/gru/products.cuh"
 

@@ -6,7 +6,8 @@
 // With so few rows the time goes into reading the weights, so tensor cores would gain nothing.
 #pragma once
 
-#include "cuda/common/access.cuh"
+#include <fusedops/detail/cuda/access.cuh>
+
 #include "ops/gru/kernels.h"
 
 namespace fusedops::gru {

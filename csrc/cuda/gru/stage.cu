@@ -1,6 +1,7 @@
 // The fused gate kernels that run between the products of a step, where the persistent kernel would be slower.
 // ops/gru/kernels.h says what each stage does. A thread takes one unit of one sequence.
-#include "cuda/common/launch.cuh"
+#include <fusedops/detail/cuda/launch.cuh>
+
 #include "cuda/gru/lanes.cuh"
 
 namespace fusedops::gru {

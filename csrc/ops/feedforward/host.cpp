@@ -1,6 +1,6 @@
 #include "ops/feedforward/host.h"
 
-#include "ops/common/matmul.h"
+#include <fusedops/detail/host/matmul.h>
 
 #ifndef FUSEDOPS_BACKEND_CUDA
 #include "cpu/feedforward/fused_mlp.h"

@@ -3,7 +3,8 @@
 
 #include <fusedops/detail/support.h>
 
-#include "ops/common/tensors.h"
+#include <fusedops/detail/host/tensors.h>
+
 #include "ops/feedforward/kernels.h"
 #include "ops/feedforward/mlp_args.h"
 

@@ -11,9 +11,9 @@
 
 #include <cstddef>
 
-#include "common/activation.h"
-#include "common/dropout.h"
-#include "common/matrix.h"
+#include <fusedops/detail/shared/activation.h>
+#include <fusedops/detail/shared/dropout.h>
+#include <fusedops/detail/shared/matrix.h>
 
 namespace fusedops::feedforward {
 

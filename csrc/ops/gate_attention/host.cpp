@@ -4,7 +4,8 @@
 // never holds all the projections, nor the backward all their gradients.
 #include "ops/gate_attention/host.h"
 
-#include "ops/common/matmul.h"
+#include <fusedops/detail/host/matmul.h>
+
 #include "ops/gate_attention/problem.h"
 
 namespace fusedops::gate_attention {

@@ -10,7 +10,7 @@
 // operations in the same order: near -1e9, one unit in the last place is a factor of e^64.
 #pragma once
 
-#include "common/dtype.h"
+#include <fusedops/detail/shared/dtype.h>
 
 namespace fusedops::gate_attention {
 

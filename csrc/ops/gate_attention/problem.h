@@ -4,7 +4,8 @@
 
 #include <vector>
 
-#include "ops/common/tensors.h"
+#include <fusedops/detail/host/tensors.h>
+
 #include "ops/gate_attention/kernels.h"
 
 namespace fusedops::gate_attention {

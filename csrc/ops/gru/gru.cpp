@@ -1,5 +1,6 @@
 // Paddle's GRU: N sequences end to end in T rows that are already projected, blocks in the order u, r, c.
-#include "ops/common/tensors.h"
+#include <fusedops/detail/host/matmul.h>
+
 #include "ops/gru/operators.h"
 #include "ops/gru/recurrence.h"
 

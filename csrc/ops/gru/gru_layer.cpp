@@ -1,7 +1,8 @@
 // One layer of torch's GRU, input projection included, in Z = 1 or 2 directions. Blocks are in the order r, u, c.
 //
 // `input` is time-major: [steps, N, I], or a PackedSequence's [T, I] with its `batch_sizes`.
-#include "ops/common/matmul.h"
+#include <fusedops/detail/host/matmul.h>
+
 #include "ops/gru/operators.h"
 #include "ops/gru/recurrence.h"
 

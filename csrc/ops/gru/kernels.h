@@ -9,8 +9,8 @@
 // from step to step in the accumulation type.
 #pragma once
 
-#include "common/activation.h"
-#include "common/matrix.h"
+#include <fusedops/detail/shared/activation.h>
+#include <fusedops/detail/shared/matrix.h>
 
 namespace fusedops::gru {
 

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "ops/common/matmul.h"
+#include <fusedops/detail/host/matmul.h>
 
 namespace fusedops::gru {
 namespace {

@@ -8,7 +8,7 @@
 #ifdef FUSEDOPS_BACKEND_CUDA
 #include <fusedops/detail/support.h>
 
-#include "cuda/common/device.h"
+#include <fusedops/detail/cuda/device.h>
 #endif
 
 namespace fusedops::gru {

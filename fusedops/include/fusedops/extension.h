@@ -8,4 +8,5 @@
 
 #include <fusedops/detail/declare.h>
 #include <fusedops/detail/exports.h>
+#include <fusedops/detail/instruction_set.h>
 #include <fusedops/detail/support.h>

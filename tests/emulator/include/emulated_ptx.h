@@ -1,4 +1,4 @@
-// The emulator's side of csrc/cuda/common/ptx.cuh, which documents each function.
+// The emulator's side of <fusedops/detail/cuda/ptx.cuh>, which documents each function.
 #pragma once
 
 #include <cuda_runtime.h>
