@@ -1,20 +1,21 @@
 """The three things that `python -m benchmarks` does: race, sweep and check growth."""
 
 import fnmatch
+import importlib
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from benchmarks import feedforward, gate_attention, gru
 from benchmarks.harness import chart, report, sweep
 from benchmarks.harness.floor import best_gemm_rate
 from benchmarks.harness.measure import DisagreementError, Result, measure
 from benchmarks.harness.peers import ONNX_RUNTIME
 from benchmarks.harness.workload import EAGER, Workload
+from fusedops.ops._sources import operator_names
 
-OPERATORS = {"feedforward": feedforward, "gate_attention": gate_attention, "gru": gru}
+OPERATORS = {name: importlib.import_module(f"benchmarks.{name}") for name in operator_names()}
 TARGET_THREADS = 2
 RACE_TURN = 0.05
 SWEEP_TURN = 0.01
