@@ -182,7 +182,7 @@ FUSEDOPS_INLINE Vec<Acc<S>> rounded_to(Vec<Acc<S>> v) {
 template <typename S>
 FUSEDOPS_INLINE Acc<S> load_scalar(const S* source) {
   if constexpr (sizeof(S) == 2) {
-    return detail::widen(detail::HalfBits{} + bit_cast<uint16_t>(*source), StorageOf<S>{})[0];
+    return detail::widen(detail::HalfBits{} + cpu::bit_cast<uint16_t>(*source), StorageOf<S>{})[0];
   } else {
     return *source;
   }
