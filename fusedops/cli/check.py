@@ -8,7 +8,7 @@ from fusedops.cli import speed
 from fusedops.ops import _builtin
 from fusedops.ops._sources import Gpu
 from fusedops.ops._trial import Trial, relative_error, small_trials
-from fusedops.runtime.formula import uses_formula
+from fusedops.runtime import formula
 
 _FLOAT64_TOLERANCE = 1e-10
 
@@ -18,7 +18,7 @@ def run(*, timed: bool = True) -> bool:
     devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
     passed = True
     for device in devices:
-        if uses_formula(torch.empty(0, device=device)):
+        if device.type in formula.formula_devices:
             print(f"{device}: skipped, since FUSEDOPS_USE_FORMULA turns its kernels off")
             continue
         gpu = _builtin.backend_for(device.type).gpus().get(device)

@@ -73,7 +73,7 @@ class _Builtin:
             for op_name, meta in parse_library(statements).items()
         }
         version = f"{__version__}-{self._digest}"
-        return {name: Operator(LIBRARY, kernel, version, fixed_version=True) for name, kernel in kernels.items()}
+        return {name: Operator(LIBRARY, kernel, version) for name, kernel in kernels.items()}
 
     def unbind(self, device_type: str) -> None:
         self.bound.discard(device_type)

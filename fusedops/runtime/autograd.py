@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from fusedops.runtime import torch_private
-from fusedops.runtime.backward import Backward, Wiring, pending, spread, through_rule
+from fusedops.runtime.backward import Backward, Wiring, pending
+from fusedops.runtime.differentiate import vjp
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.torch_private import (
     AFTER_AUTOGRAD,
@@ -23,7 +24,7 @@ from fusedops.runtime.torch_private import (
     transforms_active,
     unwrap_if_dead,
 )
-from fusedops.runtime.values import Structure, as_result, flatten, unflatten
+from fusedops.runtime.values import Structure, as_result, flatten, spread, unflatten
 
 
 class _Call:
@@ -74,7 +75,7 @@ def _function_for(kernel: KernelOp) -> Any:
         upstream = unflatten(flat_upstream, ctx.output_structure) if has_lists else list(flat_upstream)
         saved: list[Any] = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in ctx.saved_tensors]
         if ctx.differentiate is None:
-            return (None, *through_rule(ctx.rule, saved, flat_needs, upstream))
+            return (None, *vjp(ctx.rule, saved, flat_needs, upstream))
         if not has_lists:
             return (None, *ctx.differentiate(saved, upstream, flat_needs))
 

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from fusedops.meta.declaration import grad_name, primal_name
+from fusedops.runtime.formula import Formula
 from fusedops.runtime.infer import encode_layout
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.missing_derivative import missing_derivative
 from fusedops.runtime.rule import Rule, Summary
-from fusedops.runtime.values import Value, flatten, is_differentiable, map_tensors, tensors_of, unflatten
-from fusedops.runtime.vjp import vjp
+from fusedops.runtime.values import Value, flatten, map_tensors, tensors_of, unflatten
 
 # From a grad op's rule tensors to its outputs, as the rule computes them.
-RuleFunction = Callable[[Sequence[Tensor]], list[Value]]
+RuleFunction = Callable[[Sequence[Value]], list[Value]]
 
 
 class _Pending(threading.local):
@@ -39,14 +39,14 @@ pending = _Pending()
 class Wiring:
     """The part of the backward that is the same for every call of `kernel` with this rule."""
 
-    def __init__(self, kernel: KernelOp, rule: Rule | None) -> None:
+    def __init__(self, kernel: KernelOp, rule: Rule | Formula | None) -> None:
         meta, grad = kernel.meta, kernel.grad
         self.kernel = kernel
         self.rule = rule
         self.names = [slot.name for slot in (*meta.inputs, *meta.outputs)]
         self.gradient_names = [grad_name(slot.name) for slot in meta.outputs]
         by_kernel = [slot.name for slot in grad.meta.inputs] if grad else []
-        by_rule = list(rule.tensors.values()) if rule else []
+        by_rule = rule.reads if rule else []
         self.kept = [index for index, name in enumerate(self.names) if name in by_kernel or name in by_rule]
         self.kept_outputs = sum(1 << index - len(meta.inputs) for index in self.kept if index >= len(meta.inputs))
         self.reads_gradient = [name in (by_kernel or by_rule) for name in self.gradient_names]
@@ -112,8 +112,7 @@ class Backward:
 
     def _by_rule(self, tensors: dict[str, Value], needs: Sequence[bool]) -> list[Value]:
         assert self.wiring.rule
-        attrs = dict(zip(self.wiring.attr_names, self.attrs, strict=True))
-        return self.wiring.rule(tensors, attrs, self.summaries, needs)
+        return self.wiring.rule.gradients(tensors, self.attrs, self.summaries, needs)
 
     def _by_kernel(self, tensors: dict[str, Value], needs: Sequence[bool]) -> list[Value]:
         wiring = self.wiring
@@ -150,11 +149,11 @@ class Backward:
         self, tensors: dict[str, Value], needs: Sequence[bool]
     ) -> tuple[list[Tensor], RuleFunction]:
         assert self.wiring.rule
-        read = [name for name in self.wiring.rule.tensors.values() if tensors[name] is not None]
-        absent: dict[str, Value] = {name: None for name in self.wiring.rule.tensors.values() if name not in read}
+        read = [name for name in self.wiring.rule.reads if tensors[name] is not None]
+        absent: dict[str, Value] = {name: None for name in self.wiring.rule.reads if name not in read}
         flat, structure = flatten(tensors[name] for name in read)
 
-        def rule(rule_tensors: Sequence[Tensor]) -> list[Value]:
+        def rule(rule_tensors: Sequence[Value]) -> list[Value]:
             gradients = self._by_rule(absent | dict(zip(read, unflatten(rule_tensors, structure), strict=True)), needs)
             return [gradients[index] for index, _ in self.wiring.targets]
 
@@ -179,32 +178,6 @@ class Backward:
             f"Make the backward take {grad_name(name)}, or detach() that output."
         )
         return missing_derivative(gradient, message, unless_zero=True)
-
-
-def through_rule(
-    rule: RuleFunction, rule_tensors: Sequence[Tensor], needs: Sequence[bool], upstream: list[Any]
-) -> list[Tensor | None]:
-    """A grad op's backward: the gradients of its rule tensors."""
-    varying = [index for index, need in enumerate(needs) if need and is_differentiable(rule_tensors[index])]
-    cotangents, structure = flatten(upstream)
-
-    def function(*primals: Tensor) -> list[Tensor | None]:
-        replaced = dict(zip(varying, primals, strict=True))
-        return spread(rule([replaced.get(index, tensor) for index, tensor in enumerate(rule_tensors)]), structure)
-
-    found = dict(zip(varying, vjp(function, [rule_tensors[index] for index in varying], cotangents), strict=True))
-    return [found.get(index) for index in range(len(rule_tensors))]
-
-
-def spread(values: Sequence[Value], structure: Sequence[int | None]) -> list[Tensor | None]:
-    """Flatten gradients, where None may stand for a whole list."""
-    flat: list[Any] = []
-    for value, length in zip(values, structure, strict=True):
-        if length is None:
-            flat.append(value)
-        else:
-            flat += value[:length] if isinstance(value, list) and value else [None] * length
-    return flat
 
 
 def _zeros_later(tensor: Tensor) -> Callable[[], Tensor]:

@@ -1,6 +1,8 @@
 """Outputs' shapes and dtypes, for tracing and for meta tensors. Sizes may be symbolic, so this cannot be C++."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from torch import Tensor
 from fusedops.meta import OpMeta, Slot
 from fusedops.meta.shapes import Dim, linear_form, names_in
 from fusedops.meta.slots import DTYPE_CODES
-from fusedops.runtime.torch_private import check
+from fusedops.runtime.formula import Formula
+from fusedops.runtime.torch_private import check, depends_on_data, discarding_dynamic_sizes
 from fusedops.runtime.values import Value, map_tensors, tensors_of
 
 _DTYPES = {code: getattr(torch, name) for name, code in DTYPE_CODES.items()}
@@ -113,10 +116,19 @@ class Matcher:
 
 
 def forward_outputs(
-    meta: OpMeta, inputs: Sequence[Value], attrs: Sequence[Any], needs: int, infer: Callable[..., Any] | None
+    meta: OpMeta,
+    inputs: Sequence[Value],
+    attrs: Sequence[Any],
+    needs: int,
+    infer: Callable[..., Any] | None,
+    formula: Formula | None,
 ) -> list[Value]:
     matcher = Matcher(meta, inputs, attrs)
-    inferred = _call_infer(meta, infer, inputs, attrs) if infer else {}
+    inferred: dict[str, Value] = {}
+    if infer:
+        inferred = _call_infer(meta, infer, inputs, attrs)
+    elif formula and (slots := left_to_formula(meta)):
+        inferred = _trace_formula(formula, slots, matcher, [*inputs, *attrs])
     outputs: list[Value] = []
     for index, slot in enumerate(meta.outputs):
         if slot not in meta.returned_outputs:
@@ -124,8 +136,18 @@ def forward_outputs(
         elif not needs >> index & 1:
             outputs.append(None)
         else:
-            outputs.append(inferred[slot.name] if infer else _declared_output(matcher, slot, inputs))
+            outputs.append(inferred[slot.name] if slot.name in inferred else _declared_output(matcher, slot, inputs))
     return outputs
+
+
+def left_to_formula(meta: OpMeta) -> list[Slot]:
+    """The outputs whose shape, or whose length as a list, the declaration does not give."""
+    counted = any(slot.is_list for slot in meta.inputs)
+    return [
+        slot
+        for slot in meta.returned_outputs
+        if not slot.saved and (slot.shape is None or (slot.is_list and not counted))
+    ]
 
 
 def grad_outputs(
@@ -164,17 +186,49 @@ def _call_infer(
     meta: OpMeta, infer: Callable[..., Any], inputs: Sequence[Value], attrs: Sequence[Any]
 ) -> dict[str, Value]:
     slots = meta.returned_outputs
-    result = infer(*inputs, *attrs)
+    values = [*inputs, *attrs]
+    names = [*(slot.name for slot in meta.inputs), *(attr.name for attr in meta.attrs)]
+    result = infer(**dict(zip(names, values, strict=True))) if _takes_names(infer, names) else infer(*values)
     results = [result] if len(slots) == 1 else result if isinstance(result, tuple | list) else [result] * bool(slots)
     expected = f"{meta.name}: the set_infer function must return {', '.join(slot.name for slot in slots)}"
     if len(results) != len(slots):
         raise RuntimeError(f"{expected}, got {len(results)} values")
-    values = {}
+    outputs = {}
     for slot, value in zip(slots, results, strict=True):
         if not (isinstance(value, (list, tuple) if slot.is_list else Tensor) or (slot.optional and value is None)):
             raise RuntimeError(f"{expected}, got {type(value).__name__} for `{slot.name}`")
-        values[slot.name] = map_tensors(_fresh, list(value) if isinstance(value, tuple) else value)
-    return values
+        outputs[slot.name] = map_tensors(_fresh, list(value) if isinstance(value, tuple) else value)
+    return outputs
+
+
+def _takes_names(function: Callable[..., Any], names: list[str]) -> bool:
+    """Whether it names the arguments that it wants, and leaves the others to `**rest`."""
+    try:
+        *named, last = inspect.signature(function).parameters.values()
+    except ValueError:
+        return False
+    return last.kind is last.VAR_KEYWORD and all(
+        each.name in names and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in named
+    )
+
+
+def _trace_formula(formula: Formula, slots: list[Slot], matcher: Matcher, values: list[Any]) -> dict[str, Value]:
+    meta = formula.meta
+    try:
+        with discarding_dynamic_sizes(), torch.no_grad():
+            results = formula.outputs(values)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{meta.name}: the formula gives the shape of `{slots[0].name}`, but failed on tensors without data; "
+            f"if it reads their values, declare the shape or call set_infer. It raised: {error}"
+        ) from error
+
+    def allocate(slot: Slot, model: Tensor) -> Tensor:
+        sizes = [torch.library.get_ctx().new_dynamic_size() if depends_on_data(size) else size for size in model.shape]
+        dtype = matcher.dtype(slot) or model.dtype
+        return torch.empty(sizes, dtype=dtype, device="cpu" if slot.host else matcher.device)
+
+    return {slot.name: map_tensors(partial(allocate, slot), results[meta.outputs.index(slot)]) for slot in slots}
 
 
 def _declared_output(matcher: Matcher, slot: Slot, inputs: Sequence[Value]) -> Value:

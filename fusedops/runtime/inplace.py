@@ -62,7 +62,7 @@ def _through_copies(kernel: KernelOp, args: Sequence[Any]) -> list[Value]:
         check_writable(meta, args, recording=_is_recording(args))
     # ctx.mark_dirty gives a wrong gradient for a compiled function's mutated input: work on copies, then copy_.
     read_later = {slot.name for slot in meta.grad.inputs} if meta.grad else set()
-    read_later |= set(kernel.rule.tensors) if kernel.rule else set()
+    read_later |= set(kernel.rule.reads) if kernel.rule else set()
     copied = list(args)
     for index in kernel.written:
         if meta.inputs[index].name in read_later:

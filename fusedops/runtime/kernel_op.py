@@ -1,18 +1,17 @@
 """One declaration as an op of the dispatcher. schema.py lists its arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fusedops.meta import OpMeta
 from fusedops.runtime import infer, schema, torch_private
+from fusedops.runtime.formula import Formula
+from fusedops.runtime.rule import Rule
 from fusedops.runtime.tensor_checks import check_dense, check_storage
 from fusedops.runtime.torch_private import OpOverload
 from fusedops.runtime.values import Value, as_result, map_tensors
-
-if TYPE_CHECKING:
-    from fusedops.runtime.rule import Rule
 
 
 class KernelOp:
@@ -26,12 +25,15 @@ class KernelOp:
         self.optional_lists = schema.optional_lists(meta)
         self.written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
         self.needs_at = schema.needs_index(meta)
-        self.rule: Rule | None = None
+        self.devices = {kernel.device for kernel in meta.kernels}
+        # The author's rule, or else the formula.
+        self.rule: Rule | Formula | None = None
+        self.formula: Formula | None = None
         self.infer: Callable[..., Any] | None = None
         # The same op under the name that saved programs use, for as long as that name runs this build.
         self.stable: KernelOp | None = None
         # Under such a name: the operator's version, which a saved graph cannot give torch.compile's cache.
-        self.current_version: str | None = None
+        self.current_version: Callable[[], str] | None = None
         self.op = self.define(library, mutating=False)
         # Does what `op` does. Registration replaces it with a shorter way there.
         self.call: Callable[..., Any] = self.op
@@ -107,12 +109,12 @@ class KernelOp:
 
     def _fake_outputs(self, args: Sequence[Any]) -> list[Value]:
         if self.current_version and torch_private.is_tracing():
-            torch_private.salt_compile_cache(self.op.name(), self.current_version)
+            torch_private.salt_compile_cache(self.op.name(), self.current_version())
         inputs, attrs, needs = self.inputs(args), self.attrs(args), args[self.needs_at]
         if self.meta.order:
             outputs = infer.grad_outputs(self.meta, inputs, attrs, needs, args[self.needs_at + 1])
         else:
-            outputs = infer.forward_outputs(self.meta, inputs, attrs, needs, self.infer)
+            outputs = infer.forward_outputs(self.meta, inputs, attrs, needs, self.infer, self.formula)
         return [
             [] if slot.is_list and not value else value for slot, value in zip(self.meta.outputs, outputs, strict=True)
         ]

@@ -11,19 +11,30 @@ import torch
 
 from fusedops.meta import OpMeta
 from fusedops.meta.describe import describe
-from fusedops.runtime import schema
+from fusedops.runtime import formula, public_op, schema
 from fusedops.runtime.arguments import Binder
+from fusedops.runtime.fingerprint import fingerprint
+from fusedops.runtime.formula import Formula
+from fusedops.runtime.infer import left_to_formula
 from fusedops.runtime.inplace import call_in_place
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.rule import Rule
-from fusedops.runtime.torch_private import OpOverload, flop_counters, has_dispatch_modes
+from fusedops.runtime.torch_private import (
+    OpOverload,
+    flop_counters,
+    has_dispatch_modes,
+    salt_compile_cache,
+    traced_as_constant,
+)
 from fusedops.runtime.values import Value, as_result
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_by_revision: dict[str, "Operator"] = {}
+
 
 class Op(Protocol):
-    """A bound method, with three attributes. help() and Dynamo treat it as a function, and pickle asks its object."""
+    """A bound method, with four attributes. help() and Dynamo treat it as a function, and pickle asks its object."""
 
     meta: OpMeta
 
@@ -31,22 +42,24 @@ class Op(Protocol):
 
     def set_grad(self, rule: F) -> F: ...
 
+    def set_formula(self, function: F) -> F: ...
+
     def set_infer(self, function: F) -> F: ...
 
 
 class Operator:
-    """`version` goes into traced graphs, so that torch.compile's caches cannot serve an edited op's old backward."""
+    """`build` names the kernels' code, as far as the schemas do not."""
 
-    def __init__(self, library_name: str, kernel: KernelOp, version: str, *, fixed_version: bool = False) -> None:
+    def __init__(self, library_name: str, kernel: KernelOp, build: str) -> None:
         meta = self.meta = kernel.meta
         self.library_name = library_name
         self.kernel = kernel
         self.origin: tuple[Path, str] | None = None  # a plugin's file, and its digest
         self._aliases: list[KernelOp] = []
         self.binder = Binder(meta)
-        self.version = version
+        self.build = build
+        self.rule: Rule | None = None
         self.public_op: OpOverload | None = None  # None once a later load has taken the name
-        self._fixed_version = fixed_version
         self._visible = [index for index, slot in enumerate(meta.outputs) if not slot.saved]
         self._needs = sum(1 << index for index in self._visible)
         self._public_outputs = schema.public_outputs(meta)
@@ -59,26 +72,52 @@ class Operator:
         # Such an op's arguments and results need no rearranging.
         self._is_plain = not (kernel.has_lists or kernel.mutating) and len(self._visible) == len(meta.outputs)
         self.function = self._make_function()
+        self._revise()
 
     def set_grad(self, rule: F) -> F:
         """Give the op a backward written in torch ops, with its parameters wired by name. Works as a decorator."""
-        self.kernel.rule = Rule(self.meta, rule)
-        self._renew_version()
+        self.rule = Rule(self.meta, rule)
+        self._revise()
         return rule
+
+    def set_formula(self, function: F) -> F:
+        """Give the op its forward in plain torch ops, with the op's parameter names. Works as a decorator."""
+        self.kernel.formula = Formula(self.meta, function)
+        self._revise()
+        return function
 
     def set_infer(self, function: F) -> F:
         """Give the op a function from its arguments to empty outputs, for tracing. Works as a decorator."""
         if not callable(function):
             raise TypeError(f"{self.meta.name}: set_infer takes a function, got {type(function).__name__}")
         self.kernel.infer = function
-        self._renew_version()
+        self._revise()
         return function
+
+    def version(self) -> str:
+        """It goes into traced graphs, so that torch.compile's caches cannot serve an edited op's old backward."""
+        digest = fingerprint((self, formula.formula_devices), public_op.named_by)
+        return f"{self.build}-{digest or self._revision}"
+
+    def fingerprint_parts(self) -> list[Any]:
+        return [self.build, *self.functions()]
+
+    def functions(self) -> list[Callable[..., Any] | None]:
+        """What set_grad, set_infer and set_formula were given."""
+        rule, formula = self.rule, self.kernel.formula
+        return [rule.function if rule else None, self.kernel.infer, formula.function if formula else None]
+
+    def runs_formula(self, values: list[Any]) -> bool:
+        kernel = self.kernel
+        return kernel.formula is not None and kernel.formula.stands_in(values, kernel.devices)
 
     def run(self, values: list[Any], traced: bool) -> list[Value]:
         """One value for each output, from the inputs and attributes."""
+        if self.kernel.formula and self.runs_formula(values):
+            return self.kernel.formula.stand_in(values)
         kernel = self.kernel.for_this_call()
-        # The C++ wrapper holds traced outputs to their default shapes, which set_infer replaces.
-        args = [*kernel.lower(values), self._needs, self.version if traced and kernel.infer is None else ""]
+        # The C++ wrapper holds traced outputs to their default shapes, unless a function replaces those.
+        args = [*kernel.lower(values), self._needs, self.build if traced and self._has_default_shapes else ""]
         if kernel.mutating:
             return call_in_place(kernel, args)
         return kernel.outputs(kernel.op(*args) if traced else kernel.call(*args))
@@ -87,13 +126,16 @@ class Operator:
         values = self.binder.bind(args, kwargs)
         traced = torch.compiler.is_compiling()
         public = self.public_op
-        if not (traced or (has_dispatch_modes() and public and flop_counters(public))):
+        version = _traced_version(self._revision) if traced else ""
+        if self.runs_formula(values):
+            public = None
+        elif not (traced or (has_dispatch_modes() and public and flop_counters(public))):
             if self._is_plain:
                 return self.kernel.call(*values, self._needs, "")
             public = None
         outputs: Any
         if public is not None:
-            result = public(*values, self.version if traced else "")
+            result = public(*values, version)
             results = [result] if len(self._public_outputs) == 1 else result
             outputs = {index: results[position] for position, index in enumerate(self._public_outputs)}
         else:
@@ -119,15 +161,20 @@ class Operator:
 
         return pickling.reduce(self)
 
-    def _renew_version(self) -> None:
-        # No hash of a Python function covers the helpers and globals that it uses, so each one counts as new.
-        if not self._fixed_version:
-            self.version = secrets.token_hex(8)
+    def _revise(self) -> None:
+        kernel = self.kernel
+        kernel.rule = self.rule or kernel.formula
+        self._has_default_shapes = not (kernel.infer or (kernel.formula and left_to_formula(self.meta)))
+        # Dynamo guards on this, and so compiles again.
+        self._revision = secrets.token_hex(8)
+        _by_revision[self._revision] = self
         self._update_aliases()
 
     def _update_aliases(self) -> None:
+        kernel = self.kernel
         for alias in self._aliases:
-            alias.rule, alias.infer, alias.current_version = self.kernel.rule, self.kernel.infer, self.version
+            alias.rule, alias.formula, alias.infer = kernel.rule, kernel.formula, kernel.infer
+            alias.current_version = self.version
 
     def _make_function(self) -> Op:
         def template(_ops: Ops, /, *args: Any, **kwargs: Any) -> Any:
@@ -148,12 +195,23 @@ class Operator:
         function.__wrapped__ = template
         function.meta = self.meta
         function.set_grad = self.set_grad
+        function.set_formula = self.set_formula
         function.set_infer = self.set_infer
         function._operator = self
         # A method is pickled as an attribute of its object.
         owner = Ops(self.library_name, None, {})
         owner._operators[self.meta.name] = self
         return cast(Op, vars(owner).setdefault(self.meta.name, types.MethodType(function, owner)))
+
+
+@traced_as_constant
+def _traced_version(revision: str) -> str:
+    """Taken at each compilation, and not when a function is set: its helpers may be defined further down."""
+    operator = _by_revision[revision]
+    version = operator.version()
+    if operator.public_op is None:  # its graphs name the kernel op, which has no place for the version
+        salt_compile_cache(operator.kernel.op.name(), version)
+    return version
 
 
 class Ops:
@@ -170,6 +228,9 @@ class Ops:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ops, (self.name, self.path, self._operators)
+
+    def fingerprint_parts(self) -> list[Operator]:
+        return list(self._operators.values())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
         return self

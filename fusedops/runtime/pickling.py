@@ -10,17 +10,20 @@ from fusedops.runtime.operator import Operator
 
 
 def reduce(operator: Operator) -> tuple[Any, ...]:
-    kernel, (path, digest) = operator.kernel, operator.origin or ("", "")
-    functions = _pickled(kernel.rule and kernel.rule.function), _pickled(kernel.infer)
+    path, digest = operator.origin or ("", "")
+    functions = map(_pickled, operator.functions())
     return restore, (operator.library_name, operator.meta.name, str(path), digest, *functions)
 
 
-def restore(library_name: str, op_name: str, path: str, digest: str, rule: bytes, infer: bytes) -> Operator:
+def restore(
+    library_name: str, op_name: str, path: str, digest: str, rule: bytes, infer: bytes, formula: bytes | None = None
+) -> Operator:
     """Pickles name this function: it must keep its name, its module and its arguments."""
     if operator := library.find_operator(library_name, op_name, digest):
         return operator
     # Importing the module that defines these may itself load the library.
     rule_function, infer_function = pickle.loads(rule), pickle.loads(infer)
+    formula_function = pickle.loads(formula) if formula else None
     if operator := library.find_operator(library_name, op_name, digest):
         return operator
     if Path(path).is_file():
@@ -34,6 +37,8 @@ def restore(library_name: str, op_name: str, path: str, digest: str, rule: bytes
         operator.set_grad(rule_function)
     if infer_function:
         operator.set_infer(infer_function)
+    if formula_function:
+        operator.set_formula(formula_function)
     return operator
 
 

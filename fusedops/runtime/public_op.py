@@ -33,8 +33,8 @@ class PublicOp:
         # The dispatcher leaves out trailing defaults, and passes None for one that the schema cannot spell.
         values = [binder.defaults[index] if arg is None else arg for index, arg in enumerate(args[: len(binder.names)])]
         version = args[-1] if len(args) > len(binder.names) else ""
-        if version != operator.version and torch_private.is_tracing():
-            torch_private.salt_compile_cache(self.op.name(), operator.version)
+        if torch_private.is_tracing() and version != (current := operator.version()):
+            torch_private.salt_compile_cache(self.op.name(), current)
         values += binder.defaults[len(values) :]
         outputs = operator.run(values, traced=bool(version))
         result = as_result([outputs[index] for index in schema.public_outputs(meta)])
@@ -47,6 +47,11 @@ class PublicOp:
 def published(library_name: str, op_name: str) -> "Operator | None":
     public = _by_name.get(f"{library_name}::{op_name}")
     return public.operator if public else None
+
+
+def named_by(names: set[str]) -> list["Operator"]:
+    """The operators that code which uses these names could reach through `torch.ops`."""
+    return [_by_name[name].operator for name in sorted(_by_name) if names.issuperset(["ops", *name.split("::")])]
 
 
 def check_free(library_name: str, op_name: str) -> None:

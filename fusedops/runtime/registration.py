@@ -35,6 +35,8 @@ def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider |
     library = new_library(namespace)
     forward = KernelOp(meta, library)
     for kernel in forward.chain():
+        if provider:
+            kernel.devices = set(DISPATCH_KEYS)
         autograd = AutogradKernel(kernel)
         library.impl(kernel.op, autograd.from_dispatcher, "Autograd", with_keyset=True)
         kernel.call = autograd.from_python

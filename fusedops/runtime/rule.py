@@ -35,20 +35,21 @@ class Rule:
                 )
         # parameter -> slot name
         self.tensors = {name: tensors[name] for name in names if name in tensors}
-        self.attrs = [name for name in names if name not in tensors and name != "needs"]
+        self.reads = list(self.tensors.values())
+        self.attrs = {attr.name: index for index, attr in enumerate(meta.attrs) if attr.name in names}
         self.takes_needs = "needs" in names
-        if not any(name.startswith("Grad(") for name in self.tensors.values()):
+        if not any(name.startswith("Grad(") for name in self.reads):
             upstream = choices(f"grad_{slot.name}" for slot in visible)
             raise DeclarationError(f"{meta.name}: the rule reads no upstream gradient; name one of {upstream}")
 
-    def __call__(
-        self, tensors: Mapping[str, Value], attrs: Mapping[str, Any], inputs: Sequence["Summary"], needs: Sequence[bool]
+    def gradients(
+        self, tensors: Mapping[str, Value], attrs: Sequence[Any], inputs: Sequence["Summary"], needs: Sequence[bool]
     ) -> list[Value]:
         """One gradient for each input. `tensors` is keyed by slot name, and `needs` covers every input."""
         slots = self.meta.inputs
         covered = [index for index, slot in enumerate(slots) if inputs[index].is_covered(slot)]
         arguments = {name: tensors[slot_name] for name, slot_name in self.tensors.items()}
-        arguments.update({name: attrs[name] for name in self.attrs})
+        arguments.update({name: attrs[index] for name, index in self.attrs.items()})
         result = self.function(**arguments, **({"needs": tuple(needs[i] for i in covered)} if self.takes_needs else {}))
 
         results = list(result) if isinstance(result, tuple | list) else [result]

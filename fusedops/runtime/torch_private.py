@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch import utils as functorch_utils
@@ -13,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
 
 SingleLevelFunction: Any = _SingleLevelFunction
 enable_single_level_autograd_function = functorch_utils.enable_single_level_autograd_function
@@ -82,6 +84,22 @@ def example_size(size: Any) -> int | None:
     """A size that may be symbolic, as it is in this call. Unlike `int`, this does not specialise a graph to it."""
     value: int | None = size.node.hint if isinstance(size, torch.SymInt) else size
     return value
+
+
+def depends_on_data(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
+def discarding_dynamic_sizes() -> AbstractContextManager[Any]:
+    """Tracing otherwise insists that each size which depends on data shows in an op's results."""
+    shapes = getattr(_C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE), "shape_env", None)
+    return shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext()
+
+
+def traced_as_constant(function: F) -> F:
+    """torch.compiler.assume_constant_result sets the same mark, but takes seconds to import Dynamo first."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def boxed_caller(op: OpOverload) -> Callable[..., Any]:

@@ -36,6 +36,17 @@ def unflatten(flat: Sequence[Any], structure: Structure) -> list[Any]:
     return [next(items) if length is None else [next(items) for _ in range(length)] for length in structure]
 
 
+def spread(values: Sequence[Any], structure: Structure) -> list[Any]:
+    """Flatten derivatives, where None may stand for a whole list."""
+    flat: list[Any] = []
+    for value, length in zip(values, structure, strict=True):
+        if length is None:
+            flat.append(None if isinstance(value, list) else value)
+        else:
+            flat += value[:length] if isinstance(value, list) and value else [None] * length
+    return flat
+
+
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 

@@ -8,7 +8,7 @@ import torch
 
 from fusedops.meta.declaration import grad_name
 from fusedops.runtime.operator import Op, Operator
-from fusedops.runtime.values import is_differentiable
+from fusedops.runtime.values import as_result, is_differentiable
 from fusedops.testing._compare import assert_same
 from fusedops.testing._derivatives import check_derivative
 from fusedops.testing._layouts import emptied, transposed, with_gaps
@@ -20,24 +20,35 @@ Reference = Callable[..., Any] | None
 def check_op(op: Op, /, *args: Any, reference: Reference = None, **kwargs: Any) -> None:
     """Test `op(*args, **kwargs)`, and raise an AssertionError that says which check failed first, and why.
 
-    The checks are values (against `reference`, which is called as the op is), shapes, gradients and second gradients
-    (against finite differences), strided inputs, empty inputs, opcheck, compile, and CPU against CUDA. The arguments
-    are left unchanged.
+    The checks are values (against `reference`, which is called as the op is, or else the op's formula), shapes,
+    gradients and second gradients (against finite differences), strided inputs, empty inputs, opcheck, compile, and CPU
+    against CUDA. The arguments are left unchanged.
     """
     operator = getattr(op, "_operator", None)
     if not isinstance(operator, Operator):
         raise TypeError(f"check_op takes an op of a library that fusedops loaded, such as `ops.swish`, got {op!r}")
-    names = operator.binder.names
+    names, formula = operator.binder.names, operator.kernel.formula
 
     def reference_as_called(*values: Any) -> Any:
         assert reference
         return reference(*values[: len(args)], **{name: values[names.index(name)] for name in kwargs})
 
-    expected = reference and reference_as_called
+    def by_formula(*values: Any) -> Any:
+        assert formula
+        outputs = formula.outputs(values)
+        return as_result([outputs[index] for index in formula.visible])
+
+    expected = reference_as_called if reference else by_formula if formula else None
     with torch.inference_mode(False), torch.enable_grad():
         sample = Sample(operator, args, kwargs)
+        if operator.runs_formula(sample.values):
+            raise AssertionError(
+                f"{sample.meta.name} runs its formula on these tensors, so no kernel would be checked: it has none "
+                "for their device, or FUSEDOPS_USE_FORMULA turns it off"
+            )
         checks: dict[str, Callable[[], None]] = {
             "values": lambda: _check_values(sample, sample.inputs, expected),
+            "the formula": lambda: _check_values(sample, sample.inputs, by_formula) if reference and formula else None,
             "shapes": lambda: _check_shapes(sample, sample.inputs),
             "gradients": lambda: _check_gradients(sample, sample.inputs),
             "second gradients": lambda: _check_second_gradients(sample),

@@ -76,7 +76,7 @@ class Sample:
         # A tensor that requires grad says that the caller expects a backward.
         differentiated = has_backward or any(tensor.requires_grad for tensor in given.values())
         self.varying = [name for name, tensor in given.items() if differentiated and is_differentiable(tensor)]
-        read = [slot.name for slot in meta.grad.inputs] if meta.grad else rule.tensors.values() if rule else []
+        read = [slot.name for slot in meta.grad.inputs] if meta.grad else rule.reads if rule else []
         self._differentiable = [slot.name for slot in self.visible if not has_backward or grad_name(slot.name) in read]
 
     def arguments(self, inputs: Tensors) -> list[Any]:

@@ -38,6 +38,23 @@ def features():
     return ops
 
 
+def formulas():
+    """Each call gives the ops their formulas afresh, so a test may replace one."""
+    ops = _formulas_plugin()
+    for name in ("no_grad_kernel", "grad_kernel", "double_grad_kernel", "cuda_grad_kernel", "with_rule", "cuda_only"):
+        getattr(ops, name).set_formula(lambda x: x**3)
+    ops.with_rule.set_grad(lambda grad_out: 7 * grad_out)
+    ops.in_place_.set_formula(lambda x: x.pow_(3))
+    ops.head.set_formula(lambda count, x: x[:count])
+    ops.powers.set_formula(lambda xs, y: ([x**3 for x in xs], None if y is None else y * y))
+    return ops
+
+
+@functools.cache
+def _formulas_plugin():
+    return load_plugin("formulas")
+
+
 def randn(*shape, grad=False):
     return torch.randn(shape, dtype=torch.float64, requires_grad=grad)
 

@@ -1,6 +1,8 @@
 """A transformer's feed-forward block as one operator."""
 
 import numbers
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,24 +11,21 @@ from torch import Tensor
 from fusedops.ops._builtin import builtin
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._inference_tensors import savable
-from fusedops.ops.feedforward import formula as formulas
-from fusedops.ops.feedforward import sharded
-from fusedops.runtime.formula import formula_rule, uses_formula
+from fusedops.ops.feedforward import formula, sharded
 
 _UPSCALE, _DOWNSCALE = "upscale_in_train", "downscale_in_infer"
 
 
-def _infer(x: Tensor, linear1_weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+def _infer(x: Tensor, linear1_weight: Tensor, ln2: bool, **rest: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     """`sum` is kept only for a layer norm that follows it."""
-    *_, ln2, _, _, _ = rest
     product = linear1_weight.new_empty(*x.shape[:-1], linear1_weight.shape[1])
     return x.new_empty(x.shape), product, x.new_empty(x.shape) if ln2 else None
 
 
 _ops = builtin("feedforward")
 _ops.feedforward.set_infer(_infer)
-_ops.feedforward.set_grad(formula_rule(_ops.feedforward, formulas.feedforward))
-_ops.dropout_add_norm.set_grad(formula_rule(_ops.dropout_add_norm, formulas.dropout_add_norm))
+_ops.feedforward.set_formula(formula.feedforward)
+_ops.dropout_add_norm.set_formula(formula.dropout_add_norm)
 
 
 def _rate_and_scale(name: str, rate: float, training: bool, mode: str) -> tuple[float, float]:
@@ -112,12 +111,12 @@ def fused_feedforward(
         )
     if mode not in (_UPSCALE, _DOWNSCALE):
         raise ValueError(f"fused_feedforward: `mode` must be {_UPSCALE!r} or {_DOWNSCALE!r}, got {mode!r}")
-    if not isinstance(activation, str) or activation not in formulas.ACTIVATIONS:
+    if not isinstance(activation, str) or activation not in formula.ACTIVATIONS:
         raise ValueError(
-            f"fused_feedforward: `activation` must be one of {list(formulas.ACTIVATIONS)}, got {activation!r}"
+            f"fused_feedforward: `activation` must be one of {list(formula.ACTIVATIONS)}, got {activation!r}"
         )
-    dropout1 = _rate_and_scale("dropout1_rate", dropout1_rate, training, mode)
-    dropout2 = _rate_and_scale("dropout2_rate", dropout2_rate, training, mode)
+    dropout1_rate, dropout1_scale = _rate_and_scale("dropout1_rate", dropout1_rate, training, mode)
+    dropout2_rate, dropout2_scale = _rate_and_scale("dropout2_rate", dropout2_rate, training, mode)
     ln1, ln2 = bool(layer_norm and pre_layer_norm), bool(layer_norm and not pre_layer_norm)
 
     result_dtype = None
@@ -134,16 +133,32 @@ def fused_feedforward(
     elif isinstance(linear1_weight, Tensor) and linear1_weight.dtype != x.dtype:
         raise TypeError(f"fused_feedforward: `linear1_weight` must be {x.dtype} like `x`, got {linear1_weight.dtype}")
 
-    tensors = (
-        *(x, linear1_weight, linear2_weight, linear1_bias, linear2_bias),
-        *((ln1_scale, ln1_bias) if ln1 else (None, None)),
-        *((ln2_scale, ln2_bias) if ln2 else (None, None)),
+    tensors = x, linear1_weight, linear2_weight, linear1_bias, linear2_bias
+    norm = (ln1_scale, ln1_bias) if ln1 else (ln2_scale, ln2_bias) if ln2 else (None, None)
+    x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, norm_scale, norm_bias = savable(tensors + norm)
+    run: Callable[..., Tensor] = _ops.feedforward
+    if process_group is not None:
+        run = partial(sharded.feedforward, _ops, process_group)
+    out = run(
+        x,
+        linear1_weight=linear1_weight,
+        linear2_weight=linear2_weight,
+        linear1_bias=linear1_bias,
+        linear2_bias=linear2_bias,
+        ln1_scale=norm_scale if ln1 else None,
+        ln1_bias=norm_bias if ln1 else None,
+        ln2_scale=norm_scale if ln2 else None,
+        ln2_bias=norm_bias if ln2 else None,
+        seed=draw_seeds(2, x.device) if dropout1_rate > 0 or dropout2_rate > 0 else None,
+        activation=activation,
+        dropout1_rate=dropout1_rate,
+        dropout1_scale=dropout1_scale,
+        dropout2_rate=dropout2_rate,
+        dropout2_scale=dropout2_scale,
+        ln1=ln1,
+        ln2=ln2,
+        ln1_epsilon=ln1_epsilon,
+        ln2_epsilon=ln2_epsilon,
+        add_residual=bool(add_residual),
     )
-    arguments: tuple[Any, ...] = (
-        *savable(tensors),
-        draw_seeds(2, x.device) if dropout1[0] > 0 or dropout2[0] > 0 else None,
-        *(activation, *dropout1, *dropout2, ln1, ln2, ln1_epsilon, ln2_epsilon, bool(add_residual)),
-    )
-    ops = formulas if uses_formula(x) else _ops
-    out = ops.feedforward(*arguments) if process_group is None else sharded.feedforward(ops, process_group, *arguments)
     return out if result_dtype is None else out.to(result_dtype)

@@ -68,7 +68,6 @@ def feedforward(
     a = _layer_norm(x, ln1_scale, ln1_bias, ln1_epsilon) if ln1 else x
     hidden = ACTIVATIONS[activation](F.linear(a.to(linear1_weight.dtype), linear1_weight.t(), linear1_bias))
     y = F.linear(dropout(hidden, dropout1_rate, dropout1_scale, seed1), linear2_weight.t(), linear2_bias).to(x.dtype)
-    residual = x if add_residual else None
-    return dropout_add_norm(
-        y, None, residual, ln2_scale, ln2_bias, seed2, dropout2_rate, dropout2_scale, ln2, ln2_epsilon
-    )
+    y = dropout(y, dropout2_rate, dropout2_scale, seed2)
+    z = x + y if add_residual else y
+    return _layer_norm(z, ln2_scale, ln2_bias, ln2_epsilon) if ln2 else z

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedops.runtime.operator import Ops
+
 _SEED_BYTES = 8
 
 
@@ -49,21 +51,16 @@ def _sum_and_agree(partial: Tensor, seed: Tensor, group: "dist.ProcessGroup") ->
 
 
 def feedforward(
-    ops: Any,
+    ops: Ops,
     group: "dist.ProcessGroup",
     x: Tensor,
-    linear1_weight: Tensor,
-    linear2_weight: Tensor,
-    linear1_bias: Tensor | None,
+    *,
     linear2_bias: Tensor | None,
     ln1_scale: Tensor | None,
     ln1_bias: Tensor | None,
     ln2_scale: Tensor | None,
     ln2_bias: Tensor | None,
     seed: Tensor | None,
-    activation: str,
-    dropout1_rate: float,
-    dropout1_scale: float,
     dropout2_rate: float,
     dropout2_scale: float,
     ln1: bool,
@@ -71,28 +68,28 @@ def feedforward(
     ln1_epsilon: float,
     ln2_epsilon: float,
     add_residual: bool,
+    **sharded: Any,
 ) -> Tensor:
-    """`ops.feedforward` over the group, where `ops` is the library or its formulas."""
+    """`ops.feedforward` over the group. The arguments that it does not name are those of each rank's own part."""
     if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"fused_feedforward: `process_group` must be a ProcessGroup that has this rank, got {group!r}")
-    a = ops.dropout_add_norm(x, None, None, ln1_scale, ln1_bias, ln=True, ln_epsilon=ln1_epsilon) if ln1 else x
+    a = ops.dropout_add_norm(x, ln=True, ln_scale=ln1_scale, ln_bias=ln1_bias, ln_epsilon=ln1_epsilon) if ln1 else x
     own_seed = None if seed is None else seed + dist.get_rank(group)
-    partial = ops.feedforward(
-        _Share.apply(a, group),
-        linear1_weight,
-        linear2_weight,
-        linear1_bias,
-        seed=own_seed,
-        activation=activation,
-        dropout1_rate=dropout1_rate,
-        dropout1_scale=dropout1_scale,
-        add_residual=False,
-    )
+    partial = ops.feedforward(_Share.apply(a, group), seed=own_seed, add_residual=False, **sharded)
     if seed is not None and dropout2_rate > 0:
         y, common_seed = _sum_and_agree(partial, seed[1], group)
     else:
         y, common_seed = _Sum.apply(partial, group), None
-    residual = x if add_residual else None
-    return ops.dropout_add_norm(
-        y, linear2_bias, residual, ln2_scale, ln2_bias, common_seed, dropout2_rate, dropout2_scale, ln2, ln2_epsilon
+    out: Tensor = ops.dropout_add_norm(
+        y,
+        bias=linear2_bias,
+        residual=x if add_residual else None,
+        ln_scale=ln2_scale,
+        ln_bias=ln2_bias,
+        seed=common_seed,
+        dropout_rate=dropout2_rate,
+        dropout_scale=dropout2_scale,
+        ln=ln2,
+        ln_epsilon=ln2_epsilon,
     )
+    return out

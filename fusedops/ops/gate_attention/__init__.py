@@ -3,7 +3,7 @@
 Sizes: R queries, K keys, Q query width, E key width, H heads, C head width, O output width.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,18 +12,16 @@ from torch import Tensor
 from fusedops.ops._builtin import builtin
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops.gate_attention import formula
-from fusedops.runtime.formula import formula_rule, uses_formula
 
 
 def _infer(
     query: Tensor,
     key: Tensor | None,
     query_weight: Tensor,
-    _key_weight: Tensor,
-    _value_weight: Tensor,
     out_weight: Tensor,
     gate_weight: Tensor | None,
-    *rest: Any,
+    num_heads: int,
+    **rest: Any,
 ) -> tuple[Tensor | None, ...]:
     """The op's outputs. Their declared shapes cannot say that the keys are the queries where `key` is absent."""
 
@@ -33,7 +31,6 @@ def _infer(
     source = query if key is None else key
     q, k, v, attended = (project(x, query_weight) for x in (query, source, source, query))
     gate = None if gate_weight is None else project(query, gate_weight)
-    num_heads = rest[-1]
     softmax_shape = (*query.shape[:-2], num_heads, query.shape[-2], 2)
     softmax = query.new_empty(softmax_shape, dtype=torch.promote_types(query.dtype, torch.float32))
     return project(query, out_weight), q, k, v, gate, attended, softmax
@@ -44,7 +41,7 @@ _PARAMETERS += [f"{layer}_bias" for layer in ("query", "key", "value", "gate", "
 
 _ops = builtin("gate_attention")
 _ops.gate_attention.set_infer(_infer)
-_ops.gate_attention.set_grad(formula_rule(_ops.gate_attention, formula.gate_attention))
+_ops.gate_attention.set_formula(formula.gate_attention)
 
 
 def gate_attention(
@@ -63,8 +60,8 @@ def gate_attention(
     biases: list[Tensor] = []
     for bias in tensors[len(given) :]:
         (biases if bias.requires_grad else masks).append(bias)
-    run: Callable[..., Tensor] = formula.gate_attention if uses_formula(query) else _ops.gate_attention
-    return run(*tensors[: len(given)], masks, biases, num_heads)
+    out: Tensor = _ops.gate_attention(*tensors[: len(given)], masks, biases, num_heads)
+    return out
 
 
 def fused_gate_attention(

@@ -1,19 +1,18 @@
 """Gated recurrent units: Paddle's variable-length operator, and one layer of `fusedops.nn.GRU`."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fusedops.ops._builtin import builtin
 from fusedops.ops._inference_tensors import savable
-from fusedops.ops.gru import formula, onnx
-from fusedops.runtime.formula import formula_rule, uses_formula
+from fusedops.ops.gru import formula
 
 _ops = builtin("gru")
-_ops.gru.set_grad(formula_rule(_ops.gru, formula.gru))
-_ops.gru_layer.set_grad(formula_rule(_ops.gru_layer, formula.gru_layer))
+_ops.gru.set_formula(formula.gru)
+_ops.gru_layer.set_formula(formula.gru_layer)
 
 
 def gru(
@@ -50,11 +49,8 @@ def gru(
         origin_mode: which way round the update gate blends.
         is_test: has no effect.
     """
-    run: Callable[..., Tensor] = _ops.gru
-    if uses_formula(input):
-        run = onnx.gru if torch.onnx.is_in_onnx_export() else formula.gru
     tensors = savable((input, _host_lengths(lengths), weight, bias, h0))
-    out = run(*tensors, activation, gate_activation, is_reverse, origin_mode)
+    out = _ops.gru(*tensors, activation, gate_activation, is_reverse, origin_mode)
     return _promoted(out, input, bias, h0)
 
 
@@ -65,10 +61,7 @@ def gru_layer(
 
     `weights` holds weight_ih, weight_hh, bias_ih and bias_hh, then the same four for the reverse direction.
     """
-    run: Callable[..., tuple[Tensor, Tensor]] = _ops.gru_layer
-    if uses_formula(input):
-        run = onnx.gru_layer if torch.onnx.is_in_onnx_export() else formula.gru_layer
-    out, h_n = run(*savable((input, hx, *weights, batch_sizes)), reset_after)
+    out, h_n = _ops.gru_layer(*savable((input, hx, *weights, batch_sizes)), reset_after)
     return _promoted(out, input, hx), _promoted(h_n, input, hx)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fusedops.ops.gru import onnx
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -28,6 +30,8 @@ def gru(
     for name, value in (("activation", activation), ("gate_activation", gate_activation)):
         if value not in _ACTIVATIONS:
             raise ValueError(f"gru: {name} must be one of {', '.join(_ACTIVATIONS)}, got {value!r}")
+    if torch.onnx.is_in_onnx_export():
+        return onnx.gru(input, lengths, weight, bias, h0, activation, gate_activation, is_reverse, origin_mode)
     width = weight.shape[0]
     gate_weight = weight.flatten()[: 2 * width * width].view(width, 2 * width)
     candidate_weight = weight.flatten()[2 * width * width :].view(width, width)
@@ -59,6 +63,10 @@ def gru_layer(
     batch_sizes: Tensor | None = None,
     reset_after: bool = True,
 ) -> tuple[Tensor, Tensor]:
+    if torch.onnx.is_in_onnx_export():
+        reverse_weights = weight_ih_reverse, weight_hh_reverse, bias_ih_reverse, bias_hh_reverse
+        weights = [weight_ih, weight_hh, bias_ih, bias_hh, *reverse_weights]
+        return onnx.gru_layer(input, hx, weights, batch_sizes, reset_after)
     linear = torch.nn.functional.linear
     directions, sequences, width = hx.shape
     sizes = [sequences] * input.shape[0] if batch_sizes is None else batch_sizes.tolist()

@@ -46,8 +46,9 @@ def gru(
     return out[:, 0].transpose(0, 1)[present]
 
 
-def gru_layer(input: Tensor, hx: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *weights, batch_sizes, reset_after = arguments
+def gru_layer(
+    input: Tensor, hx: Tensor, weights: list[Tensor | None], batch_sizes: Tensor | None, reset_after: bool
+) -> tuple[Tensor, Tensor]:
     w_ih, w_hh, b_ih, b_hh = (_stacked([_update_first(w) for w in weights[kind::4]]) for kind in range(4))
     bias = None if b_ih is None or b_hh is None else torch.cat([b_ih, b_hh], dim=1)
     attributes = {

@@ -1,0 +1,68 @@
+"""Derivatives of a Python function from a list of slots' values to another."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.runtime.torch_private import is_transform_wrapper, transforms_active
+from fusedops.runtime.values import Value, flatten, is_differentiable, spread, unflatten
+
+Function = Callable[[list[Value]], Sequence[Value]]
+FlatFunction = Callable[..., Sequence[Tensor | None]]
+
+
+def vjp(function: Function, primals: Sequence[Value], needs: Sequence[bool], cotangents: Sequence[Any]) -> list[Value]:
+    """The partial derivatives of sum(function(primals) * cotangents), themselves differentiable if grad mode is on."""
+    flat, structure = flatten(primals)
+    wanted = flatten(
+        need if length is None else [need] * length for need, length in zip(needs, structure, strict=True)
+    )[0]
+    varying = [index for index, x in enumerate(flat) if wanted[index] and x is not None and is_differentiable(x)]
+    weights, output_structure = flatten(cotangents)
+
+    def of_varying(*tensors: Tensor) -> list[Tensor | None]:
+        return spread(function(unflatten(_replaced(flat, varying, tensors), structure)), output_structure)
+
+    found = _flat_vjp(of_varying, [flat[index] for index in varying], weights) if varying else []
+    return unflatten(_replaced([None] * len(flat), varying, found), structure)
+
+
+def _replaced(items: Sequence[Any], positions: Sequence[int], replacements: Sequence[Any]) -> list[Any]:
+    by_position = dict(zip(positions, replacements, strict=True))
+    return [by_position.get(index, item) for index, item in enumerate(items)]
+
+
+def _flat_vjp(
+    function: FlatFunction, primals: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> Sequence[Tensor | None]:
+    def projected(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = [
+            (y, v)
+            for y, v in zip(function(*tensors), cotangents, strict=True)
+            if y is not None and v is not None and is_differentiable(y)
+        ]
+        return [y for y, _ in pairs], [v.to(y.dtype) for y, v in pairs]
+
+    # torch.func.vjp refuses saved-tensor hooks, and torch.autograd.grad does not see through torch.func's wrappers.
+    if transforms_active() or any(map(is_transform_wrapper, primals)):
+        used: list[Tensor] = []
+
+        def outputs_only(*tensors: Tensor) -> list[Tensor]:
+            outputs, used[:] = projected(*tensors)
+            return outputs or [tensors[0].new_zeros(())]
+
+        _, pull_back, *_ = torch.func.vjp(outputs_only, *primals)
+        gradients: Sequence[Tensor | None] = pull_back(used) if used else [None] * len(primals)
+        return gradients
+
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view has no history of its own to share with another primal, which makes the derivatives partial.
+        leaves = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in primals]
+        pairs = [(y, v) for y, v in zip(*projected(*leaves), strict=True) if y.requires_grad]
+        if not pairs:
+            return [None] * len(primals)
+        outputs, weights = zip(*pairs, strict=True)
+        return torch.autograd.grad(outputs, leaves, weights, create_graph=create_graph, allow_unused=True)
