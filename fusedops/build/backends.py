@@ -42,7 +42,9 @@ class Backend:
 
     def recipe(self, name: str, sources: tuple[Path, ...]) -> Recipe:
         """For kernels that are unrolled and vectorised by hand, which -O3 would only make slower to compile."""
-        cflags = ("-O2", "-ftree-vectorize", *self.cflags) if self.device == "cpu" else self.cflags
+        optimisation = ("-O2", "-ftree-vectorize") if self.device == "cpu" else ()
+        # Host code that serves either device attaches its kernels with .FUSEDOPS_DEVICE<function>().
+        cflags = (*optimisation, f"-DFUSEDOPS_DEVICE={self.device.title()}", *self.cflags)
         return Recipe(name, sources, cflags, self.cuda_cflags, self.ldflags, oldest_gpu=OLDEST_GPU, backend=self)
 
     def sources_in(self, folder: Path) -> list[Path]:

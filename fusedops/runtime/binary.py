@@ -23,6 +23,8 @@ PLUGIN_FORMAT = 2
 
 _by_digest: dict[str, "Binary"] = {}
 _opened_paths: set[Path] = set()
+# Filled by the first library that uses the toolkit's scratch memory: each thread then has one stack for them all.
+_scratch = ctypes.c_void_p()
 
 
 class Binary:
@@ -37,6 +39,8 @@ class Binary:
         library.fusedops_plugin_bind.restype = ctypes.c_void_p
         self.format = int(library.fusedops_plugin_format().partition(b"=")[2].rstrip(b";"))
         self.cuda_left_out = hasattr(library, "fusedops_plugin_cuda_left_out")
+        if hasattr(library, "fusedops_plugin_share_scratch"):
+            library.fusedops_plugin_share_scratch(ctypes.byref(_scratch))
         self.name: str = library.fusedops_plugin_name().decode()
         raw = (library.fusedops_plugin_field(ctypes.c_int64(index)) for index in itertools.count())
         texts = [text.decode(errors="replace") for text in itertools.takewhile(lambda text: text is not None, raw)]

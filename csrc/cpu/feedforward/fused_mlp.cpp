@@ -1,7 +1,7 @@
+// The two products on cpu::gemm, with bias, activation, dropout and the bias's gradient in their epilogues.
+//
 // Rows go through in chunks, so that the hidden activations and their gradient pass from one product to the next in
 // reused memory, and never exist whole.
-#include "cpu/feedforward/fused_mlp.h"
-
 #include <fusedops/detail/cpu/gemm.h>
 #include <fusedops/detail/cpu/row_blocks.h>
 
@@ -115,14 +115,26 @@ void backward(const Mlp& whole, const MlpGrads& grads) {
   grad_bias.finish();
 }
 
-}  // namespace
-
-void fused_mlp(const Mlp& mlp, const Matrix& y) {
-  dispatch_acc(y.dtype, [&](auto zero) { forward<decltype(zero)>(mlp, y); });
+bool products_are_ours(const Mlp& mlp) {
+  return !mlp.a.empty() && !mlp.w1.empty() && !cpu::detail::torch_is_faster(mlp.a, mlp.w1, mlp.a);
 }
 
-void fused_mlp_grad(const Mlp& mlp, const MlpGrads& grads) {
+}  // namespace
+
+bool try_fused(const Mlp& mlp, const Matrix& y) {
+  if (!products_are_ours(mlp)) {
+    return false;
+  }
+  dispatch_acc(y.dtype, [&](auto zero) { forward<decltype(zero)>(mlp, y); });
+  return true;
+}
+
+bool try_fused(const Mlp& mlp, const MlpGrads& grads) {
+  if (!grads.need_grad_product() || !products_are_ours(mlp)) {
+    return false;
+  }
   dispatch_acc(mlp.w1.dtype, [&](auto zero) { backward<decltype(zero)>(mlp, grads); });
+  return true;
 }
 
 }  // namespace fusedops::feedforward

@@ -8,7 +8,8 @@
 #include <fusedops/detail/cuda/launch.cuh>
 #include <fusedops/detail/cuda/reduce.cuh>
 
-#include "cuda/feedforward/group.cuh"
+#include <fusedops/detail/cuda/group.cuh>
+
 #include "ops/feedforward/kernels.h"
 
 namespace fusedops::feedforward {
@@ -181,5 +182,9 @@ void activate_grad(const ActivateGradArgs& args, void* workspace, void* stream) 
   launch_activate<true>(args.forward, grid, args.grad.data, partial, stream);
   sum_few_rows({{{partial, args.grad_bias}}}, stream);
 }
+
+// The products are torch's.
+bool try_fused(const Mlp&, const Matrix&) { return false; }
+bool try_fused(const Mlp&, const MlpGrads&) { return false; }
 
 }  // namespace fusedops::feedforward

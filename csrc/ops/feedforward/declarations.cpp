@@ -1,13 +1,8 @@
 // The feed-forward library's ops. feedforward.cpp and dropout_add_norm.cpp give their formulas.
+#include <fusedops/detail/host/structs.h>
 #include <fusedops/extension.h>
 
 #include "ops/feedforward/ops.h"
-
-#ifdef FUSEDOPS_BACKEND_CUDA
-#define THIS_DEVICE Cuda
-#else
-#define THIS_DEVICE Cpu
-#endif
 
 namespace fusedops::feedforward {
 
@@ -25,7 +20,7 @@ FUSEDOPS_OP(feedforward)
     .Strided({"linear1_weight", "linear2_weight"})
     .Batched({"seed"})
     .Autocast("lower")
-    .THIS_DEVICE<forward>();
+    .FUSEDOPS_DEVICE<with_structs<forward>>();
 
 FUSEDOPS_GRAD_OP(feedforward)
     .Inputs({"x", "linear1_weight", "linear2_weight", "linear1_bias", "linear2_bias", "ln1_scale", "ln1_bias",
@@ -34,7 +29,7 @@ FUSEDOPS_GRAD_OP(feedforward)
               Grad("linear1_bias"), Grad("linear2_bias"), Grad("ln1_scale"), Grad("ln1_bias"), Grad("ln2_scale"),
               Grad("ln2_bias")})
     .Attrs({FEEDFORWARD_ATTRIBUTE_SLOTS})
-    .THIS_DEVICE<backward>();
+    .FUSEDOPS_DEVICE<with_structs<backward>>();
 
 #define ADD_NORM_ATTRIBUTE_SLOTS \
   "dropout_rate: double = 0.0", "dropout_scale: double = 1.0", "ln: bool = false", "ln_epsilon: double = 1e-5"
@@ -45,12 +40,12 @@ FUSEDOPS_OP(dropout_add_norm)
     .Outputs({"out: [..., D]"})
     .Attrs({ADD_NORM_ATTRIBUTE_SLOTS})
     .Batched({"seed"})
-    .THIS_DEVICE<add_norm_forward>();
+    .FUSEDOPS_DEVICE<with_structs<add_norm_forward>>();
 
 FUSEDOPS_GRAD_OP(dropout_add_norm)
     .Inputs({"x", "bias", "residual", "ln_scale", "ln_bias", "seed", Grad("out")})
     .Outputs({Optional(Grad("x")), Grad("bias"), Grad("residual"), Grad("ln_scale"), Grad("ln_bias")})
     .Attrs({ADD_NORM_ATTRIBUTE_SLOTS})
-    .THIS_DEVICE<add_norm_backward>();
+    .FUSEDOPS_DEVICE<with_structs<add_norm_backward>>();
 
 }  // namespace fusedops::feedforward

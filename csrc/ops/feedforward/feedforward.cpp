@@ -7,7 +7,10 @@
 //
 // A dropout drops at its rate and multiplies the rest by its scale. x, and with it `sum` and `out`, may be float32
 // beside weights of a half type, as a residual stream is under autocast.
-#include "ops/feedforward/host.h"
+#include <fusedops/detail/host/arguments.h>
+#include <fusedops/detail/host/norm.h>
+
+#include "ops/feedforward/mlp.h"
 #include "ops/feedforward/ops.h"
 
 namespace fusedops::feedforward {
@@ -26,28 +29,24 @@ Activation checked_activation(const std::string& name) {
   throw std::runtime_error("`activation` must be 'relu', 'gelu', 'gelu_tanh' or 'silu', got '" + name + "'");
 }
 
-#define FEEDFORWARD_ARGUMENTS                                                                                        \
-  x, w1, w2, bias1, bias2, ln1_scale, ln1_bias, ln2_scale, ln2_bias, seed, activation, rate1, scale1, rate2, scale2, \
-      ln1, ln2, ln1_epsilon, ln2_epsilon, add_residual
-
 // The checked arguments, as views.
 struct Block {
-  Block(FEEDFORWARD_TENSORS, FEEDFORWARD_ATTRIBUTES)
-      : x(x),
-        dtype(dtype_of(w1)),
-        stream_dtype(checked_dtype("x", x, dtype)),
-        input(matrix_of(x)),
-        residual(add_residual ? input : Matrix{}),
-        norm1(checked_norm("ln1", ln1, ln1_scale, ln1_bias, ln1_epsilon, dtype)),
-        norm2(checked_norm("ln2", ln2, ln2_scale, ln2_bias, ln2_epsilon, dtype)),
-        dropout2(checked_dropout("dropout2_rate", rate2, scale2, seed, 1)),
+  Block(const Inputs& in, const Options& options)
+      : x(in.x),
+        dtype(dtype_of(in.w1)),
+        stream_dtype(checked_dtype("x", in.x, dtype)),
+        input(matrix_of(in.x)),
+        residual(options.add_residual ? input : Matrix{}),
+        norm1(checked_norm("ln1", options.ln1, in.ln1_scale, in.ln1_bias, options.ln1_epsilon, dtype)),
+        norm2(checked_norm("ln2", options.ln2, in.ln2_scale, in.ln2_bias, options.ln2_epsilon, dtype)),
+        dropout2(checked_dropout("dropout2_rate", options.rate2, options.scale2, in.seed, 1)),
         mlp{input,
-            matrix_of(w1),
-            matrix_of(w2),
-            matrix_of(bias1),
-            matrix_of(bias2),
-            checked_activation(activation),
-            checked_dropout("dropout1_rate", rate1, scale1, seed, 0),
+            matrix_of(in.w1),
+            matrix_of(in.w2),
+            matrix_of(in.bias1),
+            matrix_of(in.bias2),
+            checked_activation(options.activation),
+            checked_dropout("dropout1_rate", options.rate1, options.scale1, in.seed, 0),
             {}} {
     mlp.a.dtype = dtype;
   }
@@ -85,45 +84,46 @@ enum Input { kX, kW1, kW2, kBias1, kBias2, kLn1Scale, kLn1Bias, kLn2Scale, kLn2B
 
 }  // namespace
 
-std::tuple<Tensor, OptionalTensor, OptionalTensor> forward(FEEDFORWARD_TENSORS, FEEDFORWARD_ATTRIBUTES, Needs needs) {
-  Block block(FEEDFORWARD_ARGUMENTS);
+std::tuple<Tensor, OptionalTensor, OptionalTensor> forward(const Inputs& in, const Options& options, Needs needs) {
+  Block block(in, options);
   OptionalTensor product;
   if (needs[kProduct]) {
-    std::vector<int64_t> sizes = x.sizes().vec();
-    sizes.back() = w1.size(1);
-    product = allocate(x, sizes, block.dtype);
+    std::vector<int64_t> sizes = in.x.sizes().vec();
+    sizes.back() = in.w1.size(1);
+    product = allocate(in.x, sizes, block.dtype);
     block.mlp.product = matrix_of(product);
   }
   const OptionalTensor sum =
-      ln2 && needs[kSum] ? OptionalTensor(block.allocate_like_x(block.stream_dtype)) : std::nullopt;
+      options.ln2 && needs[kSum] ? OptionalTensor(block.allocate_like_x(block.stream_dtype)) : std::nullopt;
   const Tensor out = block.allocate_like_x(block.stream_dtype);
   const OptionalTensor a = block.compute_a();
 
   // The second product lands where the row kernel's result will, or else on its own input, which is spent by then.
   const Tensor y = block.stream_dtype == block.dtype ? sum.value_or(out) : *a;
-  run(x, block.mlp, matrix_of(y));
-  if (y.get() != out.get() || !block.y_is_unmasked() || add_residual || ln2) {
+  run(in.x, block.mlp, matrix_of(y));
+  if (y.get() != out.get() || !block.y_is_unmasked() || options.add_residual || options.ln2) {
     run(AddNormArgs{matrix_of(y), {}, block.dropout2, block.residual, block.norm2, matrix_of(sum), matrix_of(out)});
   }
   return {out, product, sum};
 }
 
-Grads<kInputCount> backward(FEEDFORWARD_TENSORS, const OptionalTensor& product, const OptionalTensor& sum,
-                            const Tensor& grad_out, FEEDFORWARD_ATTRIBUTES, Needs needs) {
-  Block block(FEEDFORWARD_ARGUMENTS);
+Grads<kInputCount> backward(const Inputs& in, const OptionalTensor& product, const OptionalTensor& sum,
+                            const Tensor& grad_out, const Options& options, Needs needs) {
+  Block block(in, options);
   STD_TORCH_CHECK(product, "`product` must be given, got None");
-  STD_TORCH_CHECK(sum.has_value() == ln2, "`sum` must be given if `ln2` is True, and only then");
+  STD_TORCH_CHECK(sum.has_value() == options.ln2, "`sum` must be given if `ln2` is True, and only then");
   checked_dtype("Grad(out)", grad_out, block.dtype);
   block.mlp.product = matrix_of(product);
 
-  const OptionalTensor inputs[kInputCount] = {x, w1, w2, bias1, bias2, ln1_scale, ln1_bias, ln2_scale, ln2_bias};
+  const OptionalTensor inputs[kInputCount] = {in.x,         in.w1,       in.w2,        in.bias1,   in.bias2,
+                                              in.ln1_scale, in.ln1_bias, in.ln2_scale, in.ln2_bias};
   std::array<OptionalTensor, kInputCount> grads;
   Matrix grad[kInputCount];
   for (int index = 0; index < kInputCount; ++index) {
-    grads[index] = allocate_grad(needs[index], inputs[index], x.numel() == 0);
+    grads[index] = allocate_grad(needs[index], inputs[index], in.x.numel() == 0);
     grad[index] = matrix_of(grads[index]);
   }
-  if (x.numel() == 0) {
+  if (in.x.numel() == 0) {
     return std::tuple_cat(grads);
   }
   const auto temporary = [&](bool needed, DType dtype) {
@@ -131,43 +131,43 @@ Grads<kInputCount> backward(FEEDFORWARD_TENSORS, const OptionalTensor& product, 
   };
   const bool need_grad_a = grad[kX] || grad[kLn1Scale] || grad[kLn1Bias];
   const bool need_grad_y = need_grad_a || grad[kW1] || grad[kW2] || grad[kBias1];
-  const bool need_skip = add_residual && grad[kX];
+  const bool need_skip = options.add_residual && grad[kX];
 
   // Back through LN2, the residual and dropout2. If a is x, the residual's gradient goes straight into x's, and the
   // last product adds to it.
-  const bool grad_y_is_grad_out = !ln2 && block.y_is_unmasked() && dtype_of(grad_out) == block.dtype;
+  const bool grad_y_is_grad_out = !options.ln2 && block.y_is_unmasked() && dtype_of(grad_out) == block.dtype;
   const OptionalTensor grad_y = temporary(need_grad_y && !grad_y_is_grad_out, block.dtype);
   const OptionalTensor grad_sum =
-      need_skip && block.a_is_x() ? grads[kX] : temporary(need_skip && ln2, block.stream_dtype);
-  run(x, AddNormGradArgs{matrix_of(grad_out),
-                         block.norm2,
-                         checked_parameter("sum", sum, block.dtype),
-                         {},
-                         block.dropout2,
-                         matrix_of(grad_sum),
-                         matrix_of(grad_y),
-                         grad[kBias2],
-                         grad[kLn2Scale],
-                         grad[kLn2Bias]});
+      need_skip && block.a_is_x() ? grads[kX] : temporary(need_skip && options.ln2, block.stream_dtype);
+  run(in.x, AddNormGradArgs{matrix_of(grad_out),
+                            block.norm2,
+                            checked_parameter("sum", sum, block.dtype),
+                            {},
+                            block.dropout2,
+                            matrix_of(grad_sum),
+                            matrix_of(grad_y),
+                            grad[kBias2],
+                            grad[kLn2Scale],
+                            grad[kLn2Bias]});
 
   const OptionalTensor a = grad[kW1] ? block.compute_a() : std::nullopt;
   const OptionalTensor grad_a = block.a_is_x() ? grads[kX] : temporary(need_grad_a, block.dtype);
-  run(x, block.mlp,
+  run(in.x, block.mlp,
       MlpGrads{matrix_of(grad_y.value_or(grad_out)), matrix_of(grad_a), need_skip && block.a_is_x(), grad[kW1],
                grad[kW2], grad[kBias1]});
 
   if (need_grad_a && !block.a_is_x()) {
     const Matrix skip = need_skip ? matrix_of(grad_sum.value_or(grad_out)) : Matrix{};
-    run(x, AddNormGradArgs{matrix_of(grad_a),
-                           block.norm1,
-                           ln1 ? block.input : Matrix{},
-                           skip,
-                           {},
-                           grad[kX],
-                           {},
-                           {},
-                           grad[kLn1Scale],
-                           grad[kLn1Bias]});
+    run(in.x, AddNormGradArgs{matrix_of(grad_a),
+                              block.norm1,
+                              options.ln1 ? block.input : Matrix{},
+                              skip,
+                              {},
+                              grad[kX],
+                              {},
+                              {},
+                              grad[kLn1Scale],
+                              grad[kLn1Bias]});
   }
   return std::tuple_cat(grads);
 }

@@ -1,4 +1,4 @@
-// The feed-forward's row kernels: everything but its matrix products. csrc/cpu and csrc/cuda each implement them.
+// What each device provides for the feed-forward, beside the toolkit's products and norms.
 //
 //   forward    a = add_norm(x)          product = a @ w1 + bias1     hidden = activate(product)
 //              y = hidden @ w2 + bias2      out = add_norm(y, residual = x)
@@ -6,7 +6,7 @@
 //
 // Every matrix has at least one row and one column, and contiguous rows that follow each other with no gap, at any
 // alignment. Parameters and their gradients have one row. A field marked optional may be absent. Arithmetic is in
-// Acc<T>, with T the weights' dtype; fields marked "T or Acc" may each be either. Sums over rows are deterministic.
+// Acc<T>, with T the weights' dtype. Sums over rows are deterministic.
 #pragma once
 
 #include <cstddef>
@@ -32,48 +32,51 @@ struct ActivateGradArgs {
   Matrix grad_bias;  // optional out: the sum of the new `grad` over rows
 };
 
-struct LayerNorm {
-  bool enabled = false;
-  Matrix scale;  // optional, T or Acc
-  Matrix shift;  // optional, T or Acc
-  double epsilon = 0.0;
-};
-
-// sum = residual + dropout(input + bias), and out = norm(sum), or sum if the norm is not enabled. With nothing but
-// `input` and `out` it converts a dtype. The variance is taken about the mean, never as E[v^2] - E[v]^2.
-// Where `input` and `out` share a dtype, the norm must read the sum rounded to it, as the backward pass will.
-struct AddNormArgs {
-  Matrix input;  // T or Acc
-  Matrix bias;   // optional, T or Acc
-  Dropout dropout;
-  Matrix residual;  // optional, T or Acc
-  LayerNorm norm;
-  Matrix sum;  // optional out, T or Acc
-  Matrix out;  // T or Acc; `sum` or `out` may be `input` itself
-};
-
-// grad_sum = norm'(grad_out) + grad_skip, and grad_input = dropout(grad_sum). The norm's statistics are recomputed.
-// Every matrix is T or Acc, and every output is optional.
-struct AddNormGradArgs {
-  Matrix grad_out;
-  LayerNorm norm;    // its shift is not read
-  Matrix sum;        // present if the norm is enabled
-  Matrix grad_skip;  // optional: the gradient that reaches `sum` around the norm
-  Dropout dropout;
-  Matrix grad_sum;
-  Matrix grad_input;
-  Matrix grad_bias;   // the sum of grad_input over rows
-  Matrix grad_scale;  // these two only if the norm is enabled
-  Matrix grad_shift;
-};
-
 // The uninitialised device memory, aligned to 64 bytes, that the host must pass as `workspace`. It may be 0.
 size_t workspace_bytes(const ActivateGradArgs& args);
-size_t workspace_bytes(const AddNormGradArgs& args);
 
 void activate(const ActivateArgs& args, void* stream);
 void activate_grad(const ActivateGradArgs& args, void* workspace, void* stream);
-void add_norm(const AddNormArgs& args, void* stream);
-void add_norm_grad(const AddNormGradArgs& args, void* workspace, void* stream);
+
+// The middle of the feed-forward: y = dropout(activation(a @ w1 + bias1)) @ w2 + bias2. Here every matrix has the
+// weights' dtype, and any size may be 0. The weights and their gradients may be transposed.
+struct Mlp {
+  Matrix a;      // [R, D]; in the backward pass, only read for grad_w1
+  Matrix w1;     // [D, F]
+  Matrix w2;     // [F, D]
+  Matrix bias1;  // [1, F], optional
+  Matrix bias2;  // [1, D], optional
+  Activation activation;
+  Dropout dropout;
+  // [R, F]: a @ w1 + bias1, kept for the backward pass and optional in the forward pass. It is rounded once, after the
+  // bias, and both passes activate the rounded value: they must agree on which side of a kink it lies.
+  Matrix product;
+
+  // The same for `count` rows from `first` on.
+  Mlp row_range(int64_t first, int64_t count) const {
+    Mlp part = *this;
+    part.a = a.row_range(first, count);
+    part.product = product.row_range(first, count);
+    part.dropout.first_row += first;
+    return part;
+  }
+};
+
+// All but grad_y are optional outputs.
+struct MlpGrads {
+  Matrix grad_y;
+  Matrix grad_a;
+  bool accumulate_a = false;  // adds to what grad_a holds
+  Matrix grad_w1;
+  Matrix grad_w2;
+  Matrix grad_bias;  // of bias1
+
+  bool need_grad_product() const { return grad_a || grad_w1 || grad_bias; }
+};
+
+// Where the device has products that can carry the elementwise work in their epilogues, these do it all and return
+// true.
+bool try_fused(const Mlp& mlp, const Matrix& y);
+bool try_fused(const Mlp& mlp, const MlpGrads& grads);
 
 }  // namespace fusedops::feedforward

@@ -6,7 +6,7 @@
 
 #include "ops/gate_attention/host.h"
 
-using fusedops::Grad, fusedops::Optional, fusedops::Saved, fusedops::Vec;
+namespace fusedops::gate_attention {
 
 FUSEDOPS_OP(gate_attention)
     .Inputs({"query: [..., R, Q]", Optional("key: [..., K, E]"), "query_weight: [D, Q]", "key_weight: [D, E]",
@@ -19,7 +19,8 @@ FUSEDOPS_OP(gate_attention)
     .Attrs({"num_heads: int64_t"})
     .Strided({"query_weight", "key_weight", "value_weight", "out_weight", "gate_weight", "score_masks", "score_biases"})
     .Batched()
-    .Autocast("lower");
+    .Autocast("lower")
+    .FUSEDOPS_DEVICE<run_forward>();
 
 FUSEDOPS_GRAD_OP(gate_attention)
     .Inputs({"query", "key", "query_weight", "key_weight", "value_weight", "out_weight", "gate_weight", "score_masks",
@@ -27,12 +28,7 @@ FUSEDOPS_GRAD_OP(gate_attention)
     .Outputs({Grad("query"), Grad("key"), Grad("query_weight"), Grad("key_weight"), Grad("value_weight"),
               Grad("out_weight"), Grad("gate_weight"), Grad("query_bias"), Grad("key_bias"), Grad("value_bias"),
               Grad("gate_bias"), Grad("out_bias"), Grad("score_masks"), Grad("score_biases")})
-    .Attrs({"num_heads: int64_t"});
+    .Attrs({"num_heads: int64_t"})
+    .FUSEDOPS_DEVICE<run_backward>();
 
-#ifdef FUSEDOPS_BACKEND_CUDA
-FUSEDOPS_OP(gate_attention).Cuda<fusedops::gate_attention::run_forward>();
-FUSEDOPS_GRAD_OP(gate_attention).Cuda<fusedops::gate_attention::run_backward>();
-#else
-FUSEDOPS_OP(gate_attention).Cpu<fusedops::gate_attention::run_forward>();
-FUSEDOPS_GRAD_OP(gate_attention).Cpu<fusedops::gate_attention::run_backward>();
-#endif
+}  // namespace fusedops::gate_attention

@@ -27,7 +27,7 @@ struct Activation {
     return matrix.row_range(whole ? chunk.first * length : 0, chunk.count * length);
   }
 
-  MaybeTensor tensor;
+  OptionalTensor tensor;
   Matrix matrix;
   int64_t length = 0;
   bool whole = true;
@@ -104,7 +104,7 @@ struct Intermediates {
 // The gradients of the weight and the bias of y = x @ weight^T + bias, summed over chunks.
 class LinearGradient {
  public:
-  LinearGradient(const MaybeTensor& weight, bool wants_weight, bool wants_bias, DType sum_dtype) {
+  LinearGradient(const OptionalTensor& weight, bool wants_weight, bool wants_bias, DType sum_dtype) {
     if (weight && wants_weight) {
       // Autograd wants a gradient laid out like its weight.
       const int64_t transposed[] = {1, weight->size(0)};
@@ -127,12 +127,12 @@ class LinearGradient {
     }
   }
 
-  const MaybeTensor& weight() const { return weight_; }
-  const MaybeTensor& bias() const { return bias_; }
+  const OptionalTensor& weight() const { return weight_; }
+  const OptionalTensor& bias() const { return bias_; }
 
  private:
-  MaybeTensor weight_;
-  MaybeTensor bias_;
+  OptionalTensor weight_;
+  OptionalTensor bias_;
 };
 
 Tensor with_dtype_of(const Tensor& model, const Tensor& tensor) {
@@ -166,11 +166,12 @@ enum Input {
 
 }  // namespace
 
-ForwardResults run_forward(const Tensor& query, const MaybeTensor& key, const Tensor& query_weight,
+ForwardResults run_forward(const Tensor& query, const OptionalTensor& key, const Tensor& query_weight,
                            const Tensor& key_weight, const Tensor& value_weight, const Tensor& out_weight,
-                           const MaybeTensor& gate_weight, const MaybeTensor& query_bias, const MaybeTensor& key_bias,
-                           const MaybeTensor& value_bias, const MaybeTensor& gate_bias, const MaybeTensor& out_bias,
-                           const Tensors& score_masks, const Tensors& score_biases, int64_t num_heads, Needs needs) {
+                           const OptionalTensor& gate_weight, const OptionalTensor& query_bias,
+                           const OptionalTensor& key_bias, const OptionalTensor& value_bias,
+                           const OptionalTensor& gate_bias, const OptionalTensor& out_bias, const Tensors& score_masks,
+                           const Tensors& score_biases, int64_t num_heads, Needs needs) {
   STD_TORCH_CHECK(gate_weight || !gate_bias, "`gate_bias` must be None when `gate_weight` is, got a tensor");
   Problem problem(query, key.value_or(query), key_weight, num_heads);
   problem.add_biases("score_masks", score_masks);
@@ -195,7 +196,7 @@ ForwardResults run_forward(const Tensor& query, const MaybeTensor& key, const Te
   const Buffer workspace = pass.workspace(!problem.is_empty(), forward_workspace_bytes);
 
   pass.for_each_chunk([&](Chunk chunk) {
-    const auto project = [&](const Activation& from, const Tensor& weight, const MaybeTensor& bias,
+    const auto project = [&](const Activation& from, const Tensor& weight, const OptionalTensor& bias,
                              const Activation& to) {
       matmul(query, from[chunk], matrix_of(weight).transposed(), to[chunk], {false, matrix_of(bias)});
     };
@@ -220,10 +221,10 @@ ForwardResults run_forward(const Tensor& query, const MaybeTensor& key, const Te
           saved.softmax.tensor.value_or(Tensor())};
 }
 
-BackwardResults run_backward(const Tensor& query, const MaybeTensor& key, const Tensor& query_weight,
+BackwardResults run_backward(const Tensor& query, const OptionalTensor& key, const Tensor& query_weight,
                              const Tensor& key_weight, const Tensor& value_weight, const Tensor& out_weight,
-                             const MaybeTensor& gate_weight, const Tensors& score_masks, const Tensors& score_biases,
-                             const Tensor& q, const Tensor& k, const Tensor& v, const MaybeTensor& gate,
+                             const OptionalTensor& gate_weight, const Tensors& score_masks, const Tensors& score_biases,
+                             const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& gate,
                              const Tensor& attended, const Tensor& softmax, const Tensor& grad_out, int64_t num_heads,
                              Needs needs) {
   Problem problem(query, key.value_or(query), key_weight, num_heads);
@@ -299,7 +300,7 @@ BackwardResults run_backward(const Tensor& query, const MaybeTensor& key, const 
     propagate(d_v, value_layer, value_weight, source, d_source, true);
   });
 
-  const auto result = [&](const MaybeTensor& sums) { return sums ? with_dtype_of(query, *sums) : Tensor(); };
+  const auto result = [&](const OptionalTensor& sums) { return sums ? with_dtype_of(query, *sums) : Tensor(); };
   return {result(d_query.tensor),
           result(d_key.tensor),
           result(query_layer.weight()),

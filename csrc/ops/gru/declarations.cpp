@@ -3,13 +3,6 @@
 
 #include "ops/gru/operators.h"
 
-// A library serves one device, and the host code is the same for both.
-#ifdef FUSEDOPS_BACKEND_CUDA
-#define FUSEDOPS_DEVICE Cuda
-#else
-#define FUSEDOPS_DEVICE Cpu
-#endif
-
 namespace fusedops::gru {
 
 FUSEDOPS_OP(gru)

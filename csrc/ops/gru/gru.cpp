@@ -36,9 +36,9 @@ std::pair<Matrix, Matrix> split_weight(const Tensor& weight) {
 }  // namespace
 
 std::tuple<Tensor, Tensor> gru_forward(const Tensor& input, const Tensor& lengths, const Tensor& weight,
-                                       const MaybeTensor& bias, const MaybeTensor& h0, const std::string& activation,
-                                       const std::string& gate_activation, bool is_reverse, bool origin_mode,
-                                       Needs needs) {
+                                       const OptionalTensor& bias, const OptionalTensor& h0,
+                                       const std::string& activation, const std::string& gate_activation,
+                                       bool is_reverse, bool origin_mode, Needs needs) {
   const Cell cell = make_cell(activation, gate_activation, origin_mode);
   const Timetable timetable = Timetable::end_to_end(lengths, input);
   const int64_t rows = input.size(0);
@@ -59,11 +59,9 @@ std::tuple<Tensor, Tensor> gru_forward(const Tensor& input, const Tensor& length
   return {out, gates};
 }
 
-std::tuple<Tensor, Tensor, MaybeTensor, MaybeTensor> gru_backward(const Tensor& lengths, const Tensor& weight,
-                                                                  const Tensor& gates, const Tensor& grad_out,
-                                                                  const std::string& activation,
-                                                                  const std::string& gate_activation, bool is_reverse,
-                                                                  bool origin_mode, Needs needs) {
+std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> gru_backward(
+    const Tensor& lengths, const Tensor& weight, const Tensor& gates, const Tensor& grad_out,
+    const std::string& activation, const std::string& gate_activation, bool is_reverse, bool origin_mode, Needs needs) {
   const Cell cell = make_cell(activation, gate_activation, origin_mode);
   const Timetable timetable = Timetable::end_to_end(lengths, gates);
   const int64_t width = weight.size(0);

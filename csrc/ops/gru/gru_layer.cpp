@@ -16,14 +16,14 @@ enum Parameter { kWeightIh, kWeightHh, kBiasIh, kBiasHh, kParameters };
 class Layer {
  public:
   // `states` is hx or the gradient of h_n, [Z, N, D].
-  Layer(const Tensor& input, const Tensor& states, const MaybeTensor& batch_sizes, bool reset_after, bool backward)
+  Layer(const Tensor& input, const Tensor& states, const OptionalTensor& batch_sizes, bool reset_after, bool backward)
       : input_(input),
         timetable_(make_timetable(input, states.size(1), batch_sizes)),
         recurrence(make_recurrence(input, {Activation::kSigmoid, Activation::kTanh, reset_after, true, true},
                                    timetable_, states.size(2), backward)) {}
 
-  void set_weights(const Tensor& states, const Tensor& weight_hh, const MaybeTensor& weight_ih_reverse,
-                   const MaybeTensor& weight_hh_reverse) {
+  void set_weights(const Tensor& states, const Tensor& weight_hh, const OptionalTensor& weight_ih_reverse,
+                   const OptionalTensor& weight_hh_reverse) {
     STD_TORCH_CHECK(weight_ih_reverse.has_value() == weight_hh_reverse.has_value(),
                     "`weight_ih_reverse` and `weight_hh_reverse` must be given together");
     recurrence.directions = weight_hh_reverse ? 2 : 1;
@@ -66,7 +66,7 @@ class Layer {
   void run() const { gru::run(input_, recurrence, timetable_); }
 
  private:
-  static Timetable make_timetable(const Tensor& input, int64_t sequences, const MaybeTensor& batch_sizes) {
+  static Timetable make_timetable(const Tensor& input, int64_t sequences, const OptionalTensor& batch_sizes) {
     STD_TORCH_CHECK(input.dim() == (batch_sizes ? 2 : 3),
                     "`input` must have 3 dimensions, or 2 with `batch_sizes`, got ", input.dim());
     if (batch_sizes) {
@@ -113,11 +113,12 @@ void parameter_grads(const Layer& layer, const Tensor& input, const Walk& walk, 
 }  // namespace
 
 std::tuple<Tensor, Tensor, Tensor> layer_forward(const Tensor& input, const Tensor& hx, const Tensor& weight_ih,
-                                                 const Tensor& weight_hh, const MaybeTensor& bias_ih,
-                                                 const MaybeTensor& bias_hh, const MaybeTensor& weight_ih_reverse,
-                                                 const MaybeTensor& weight_hh_reverse,
-                                                 const MaybeTensor& bias_ih_reverse, const MaybeTensor& bias_hh_reverse,
-                                                 const MaybeTensor& batch_sizes, bool reset_after, Needs needs) {
+                                                 const Tensor& weight_hh, const OptionalTensor& bias_ih,
+                                                 const OptionalTensor& bias_hh, const OptionalTensor& weight_ih_reverse,
+                                                 const OptionalTensor& weight_hh_reverse,
+                                                 const OptionalTensor& bias_ih_reverse,
+                                                 const OptionalTensor& bias_hh_reverse,
+                                                 const OptionalTensor& batch_sizes, bool reset_after, Needs needs) {
   Layer layer(input, hx, batch_sizes, reset_after, /*backward=*/false);
   layer.set_weights(hx, weight_hh, weight_ih_reverse, weight_hh_reverse);
   STD_TORCH_CHECK(weight_hh_reverse || !(bias_ih_reverse || bias_hh_reverse),
@@ -143,8 +144,8 @@ std::tuple<Tensor, Tensor, Tensor> layer_forward(const Tensor& input, const Tens
 }
 
 LayerGradients layer_backward(const Tensor& input, const Tensor& weight_ih, const Tensor& weight_hh,
-                              const MaybeTensor& weight_ih_reverse, const MaybeTensor& weight_hh_reverse,
-                              const MaybeTensor& batch_sizes, const Tensor& gates, const Tensor& grad_out,
+                              const OptionalTensor& weight_ih_reverse, const OptionalTensor& weight_hh_reverse,
+                              const OptionalTensor& batch_sizes, const Tensor& gates, const Tensor& grad_out,
                               const Tensor& grad_h_n, bool reset_after, Needs needs) {
   Layer layer(input, grad_h_n, batch_sizes, reset_after, /*backward=*/true);
   layer.set_weights(grad_h_n, weight_hh, weight_ih_reverse, weight_hh_reverse);

@@ -1,6 +1,6 @@
 #include "ops/gru/recurrence.h"
 
-#include <fusedops/detail/support.h>
+#include <fusedops/detail/host/tensors.h>
 
 #include <utility>
 
@@ -12,7 +12,7 @@ namespace {
 // One direction, a step at a time.
 class Stepper {
  public:
-  Stepper(const Tensor& like, const Recurrence& recurrence, const Walk& walk, const Schedule& schedule,
+  Stepper(const Tensor& like, const Recurrence& recurrence, const Walk& walk, const StepSchedule& schedule,
           const Workspace& workspace)
       : like_(like), recurrence_(recurrence), walk_(walk), schedule_(schedule), workspace_(workspace) {
     // In torch's layout the bias belongs to the product, which a half type should round only once it has been added.
@@ -77,11 +77,11 @@ class Stepper {
   const Recurrence& recurrence_;
   Walk walk_;
   Matrix product_bias_;
-  const Schedule& schedule_;  // on the host
+  const StepSchedule& schedule_;  // on the host
   const Workspace& workspace_;
 };
 
-void run_steps(const Tensor& like, const Recurrence& recurrence, const Schedule& schedule) {
+void run_steps(const Tensor& like, const Recurrence& recurrence, const StepSchedule& schedule) {
   const int64_t width = recurrence.width;
   constexpr int64_t kAlignment = 256;
   const int64_t operand_blocks = recurrence.backward ? 3 : 1;

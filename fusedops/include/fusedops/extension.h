@@ -6,6 +6,7 @@
 #define TORCH_TARGET_VERSION 0x020B000000000000
 #endif
 
+#include <fusedops/detail/allocate.h>
 #include <fusedops/detail/declare.h>
 #include <fusedops/detail/exports.h>
 #include <fusedops/detail/instruction_set.h>

@@ -2,6 +2,8 @@
 #include <fusedops/detail/cpu/gemm.h>
 
 #include <limits>
+#include <stdexcept>
+#include <string>
 
 #include <fusedops/detail/cpu/scratch.h>
 #include <fusedops/detail/cpu/threads.h>
@@ -99,10 +101,29 @@ void multiply(const Matrix& a, const Matrix& b, const Destination<T>& out) {
   }
 }
 
+std::string shape_of(const Matrix& matrix) {
+  return "[" + std::to_string(matrix.rows) + ", " + std::to_string(matrix.cols) + "]";
+}
+
+void check_operands(const Matrix& a, const Matrix& b, const Matrix& c, const Matrix& bias) {
+  if (a.cols != b.rows || c.rows != a.rows || c.cols != b.cols) {
+    throw std::invalid_argument("gemm cannot multiply " + shape_of(a) + " by " + shape_of(b) + " into " + shape_of(c));
+  }
+  if (bias && (bias.rows != 1 || bias.cols != c.cols)) {
+    throw std::invalid_argument("gemm's bias must be one row of " + shape_of(c) + ", got " + shape_of(bias));
+  }
+  for (const Matrix* operand : {&a, &b, &bias}) {
+    if (*operand && acc_dtype(operand->dtype) != acc_dtype(c.dtype)) {
+      throw std::invalid_argument("gemm cannot mix float64 with another dtype");
+    }
+  }
+}
+
 }  // namespace
 
 void gemm(const Matrix& a, const Matrix& b, const Matrix& c, const GemmOptions& options) {
-  if (c.rows == 0 || c.cols == 0) {
+  check_operands(a, b, c, options.bias);
+  if (c.empty()) {
     return;
   }
   if (c.col_stride != 1 && c.row_stride == 1 && !options.bias && !options.epilogue) {
@@ -120,6 +141,19 @@ void sum_rows(const Matrix& matrix, const Matrix& out, bool accumulate) {
     const decltype(zero) one = 1;
     gemm(Matrix::of(&one, 1, matrix.rows, 0, 0), matrix, out, {accumulate});
   });
+}
+
+bool detail::torch_is_faster(const Matrix& a, const Matrix& b, const Matrix& c) {
+  if (a.dtype != b.dtype || a.dtype != c.dtype || a.rows <= 8 || a.rows * b.rows * b.cols < (1 << 21)) {
+    return false;
+  }
+#if defined(FUSEDOPS_BACKEND_AVX512)
+  return a.dtype == DType::kBFloat16 && __builtin_cpu_supports("avx512bf16") && !cpu::multiplies_pairs(a.dtype);
+#elif defined(FUSEDOPS_BACKEND_AVX2)
+  return false;
+#else
+  return size_of(a.dtype) > 2;
+#endif
 }
 
 }  // namespace fusedops::cpu

@@ -9,24 +9,22 @@
 #include <utility>
 #include <vector>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
+#include <fusedops/detail/cpu/huge_pages.h>
 #include <fusedops/detail/shared/portable.h>
 
 namespace fusedops::cpu {
 namespace {
 
+using fusedops::detail::kHugePageBytes;
+
 constexpr size_t kCacheLineBytes = 64;
 constexpr size_t kPageBytes = 4096;
-constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 // What a thread may hold between calls. Under AddressSanitizer nothing is reused, so that every array has exact bounds.
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kKeptBytes = 0;
 #else
-constexpr size_t kKeptBytes = size_t{16} << 20;
+constexpr size_t kKeptBytes = size_t{32} << 20;
 #endif
 
 struct Block {
@@ -53,7 +51,7 @@ Block allocate_aligned(size_t bytes, size_t alignment) {
   if (posix_memalign(&data, alignment, bytes) != 0) {
     throw std::bad_alloc();
   }
-  prefer_huge_pages(data, bytes);
+  fusedops::detail::prefer_huge_pages(data, bytes);
   return {std::shared_ptr<char>(static_cast<char*>(data), [](char* memory) { std::free(memory); }), bytes};
 }
 
@@ -99,19 +97,7 @@ Block allocate(size_t bytes) {
   return allocate_aligned(round_up(bytes, kHugePageBytes), kHugePageBytes);
 }
 
-}  // namespace
-
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  const uintptr_t begin = round_up(reinterpret_cast<uintptr_t>(data), kHugePageBytes);
-  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) / kHugePageBytes * kHugePageBytes;
-  if (begin < end) {
-    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: a refusal changes no result
-  }
-#endif
-}
-
-void* detail::push_scratch(size_t bytes) {
+void* push(size_t bytes) {
   if (stack.depth == stack.blocks.size()) {
     stack.blocks.emplace_back();
   }
@@ -125,11 +111,33 @@ void* detail::push_scratch(size_t bytes) {
   return block.data.get();
 }
 
-void detail::pop_scratch() {
+void pop() {
   --stack.depth;
   if (stack.bytes > kKeptBytes) {
     stack.release(stack.blocks[stack.depth]);
   }
+}
+
+struct StackFunctions {
+  void* (*push)(size_t bytes);
+  void (*pop)();
+};
+
+constexpr StackFunctions kOwnStack = {push, pop};
+const StackFunctions* stack_in_use = &kOwnStack;
+
+}  // namespace
+
+void* detail::push_scratch(size_t bytes) { return stack_in_use->push(bytes); }
+
+void detail::pop_scratch() { stack_in_use->pop(); }
+
+// Each library has a copy of this file. The loader hands them all one slot, so that they use the first one's stacks.
+extern "C" __attribute__((visibility("default"))) void fusedops_plugin_share_scratch(const void** slot) {
+  if (*slot == nullptr) {
+    *slot = &kOwnStack;
+  }
+  stack_in_use = static_cast<const StackFunctions*>(*slot);
 }
 
 }  // namespace fusedops::cpu

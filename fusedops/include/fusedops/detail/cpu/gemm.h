@@ -34,4 +34,10 @@ FUSEDOPS_PART(gemm) void gemm(const Matrix& a, const Matrix& b, const Matrix& c,
 // out = the sum of the rows of `matrix`, or out += that: the gradient of a bias.
 FUSEDOPS_PART(gemm) void sum_rows(const Matrix& matrix, const Matrix& out, bool accumulate = false);
 
+namespace detail {
+
+// Whether torch's mm beats gemm on this product.
+FUSEDOPS_PART(gemm) bool torch_is_faster(const Matrix& a, const Matrix& b, const Matrix& c);
+
+}  // namespace detail
 }  // namespace fusedops::cpu

@@ -8,10 +8,6 @@
 
 namespace fusedops::cpu {
 
-// Asks the system to back a large, untouched buffer with huge pages. Faulting it in 4 KiB at a time can take longer
-// than the product that fills it.
-FUSEDOPS_PART(threads) void prefer_huge_pages(void* data, size_t bytes);
-
 namespace detail {
 FUSEDOPS_PART(threads) void* push_scratch(size_t bytes);
 FUSEDOPS_PART(threads) void pop_scratch();

@@ -14,19 +14,14 @@ struct MatmulOptions {
 // strides; c has that dtype, or float32 beside a half type, and contiguous rows or columns. On the CPU alone, a and b
 // may also mix float32 with a half type.
 FUSEDOPS_PART(host)
-void matmul(const torch::stable::Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c,
-            const MatmulOptions& options = {});
+void matmul(const Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c, const MatmulOptions& options = {});
 
 // out = the sum of the rows of `matrix`, or out += that, in float32 or better: the gradient of a bias.
 FUSEDOPS_PART(host)
-void sum_rows(const torch::stable::Tensor& like, const Matrix& matrix, const Matrix& out, bool accumulate = false);
+void sum_rows(const Tensor& like, const Matrix& matrix, const Matrix& out, bool accumulate = false);
 
 // matmul through torch's own mm: always on CUDA, and on the CPU where torch_is_faster.
 FUSEDOPS_PART(host)
-void torch_matmul(const torch::stable::Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c,
-                  const MatmulOptions& options);
-
-// CPU only: whether torch's mm beats cpu::gemm on this product.
-FUSEDOPS_PART(host) bool torch_is_faster(const Matrix& a, const Matrix& b, const Matrix& c);
+void torch_matmul(const Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c, const MatmulOptions& options);
 
 }  // namespace fusedops

@@ -24,6 +24,8 @@ struct Matrix {
 
   FUSEDOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  FUSEDOPS_HOST_DEVICE bool empty() const { return rows == 0 || cols == 0; }
+
   // T must be the type that `dtype` names.
   template <typename T>
   FUSEDOPS_HOST_DEVICE T* at(int64_t row, int64_t col = 0) const {

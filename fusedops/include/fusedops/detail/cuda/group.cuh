@@ -1,11 +1,11 @@
-// What the feed-forward's kernels share. A thread works on a group of 8 neighbouring columns: one call of the dropout
+// What the row kernels share. A thread works on a group of 8 neighbouring columns: one call of the dropout
 // generator, and one 16-byte access in a half type.
 #pragma once
 
 #include <fusedops/detail/shared/dropout.h>
 #include <fusedops/detail/cuda/matrix.cuh>
 
-namespace fusedops::feedforward {
+namespace fusedops::cuda {
 
 constexpr int kGroup = kDrawsPerGroup;
 
@@ -56,4 +56,4 @@ inline Matrix partial_sums(const Matrix& like, int64_t blocks) {
 
 inline size_t bytes_of(const Matrix& matrix) { return matrix.rows * matrix.row_stride * size_of(matrix.dtype); }
 
-}  // namespace fusedops::feedforward
+}  // namespace fusedops::cuda

@@ -5,12 +5,12 @@
 // The statistics are recomputed, within the same two reductions as the means above. One wave of blocks strides over
 // the rows. Each thread sums its own columns, in registers or, when Wide, in its block's row of the workspace.
 #include <fusedops/detail/cuda/sum_rows.h>
+#include <fusedops/detail/shared/norm.h>
 #include <fusedops/detail/cuda/launch.cuh>
 
-#include "cuda/feedforward/row_norm.cuh"
-#include "ops/feedforward/kernels.h"
+#include "row_norm.cuh"
 
-namespace fusedops::feedforward {
+namespace fusedops {
 namespace {
 
 using namespace cuda;
@@ -160,4 +160,4 @@ void add_norm_grad(const AddNormGradArgs& args, void* workspace, void* stream) {
   sum_few_rows(sums, stream);
 }
 
-}  // namespace fusedops::feedforward
+}  // namespace fusedops

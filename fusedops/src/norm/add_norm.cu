@@ -2,12 +2,12 @@
 //
 // Nothing is written before a row's last pass, and a thread writes only the groups that it read, so either output may
 // be the input.
+#include <fusedops/detail/shared/norm.h>
 #include <fusedops/detail/cuda/launch.cuh>
 
-#include "cuda/feedforward/row_norm.cuh"
-#include "ops/feedforward/kernels.h"
+#include "row_norm.cuh"
 
-namespace fusedops::feedforward {
+namespace fusedops {
 namespace {
 
 using namespace cuda;
@@ -72,4 +72,4 @@ void add_norm(const AddNormArgs& args, void* stream) {
                       [&](auto zero, auto wide) { launch(spec, add_norm_kernel<decltype(zero), wide()>, args); });
 }
 
-}  // namespace fusedops::feedforward
+}  // namespace fusedops

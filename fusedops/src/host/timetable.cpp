@@ -1,20 +1,12 @@
-#include "ops/gru/timetable.h"
+#include <fusedops/detail/host/timetable.h>
 
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <numeric>
 
-#ifdef FUSEDOPS_BACKEND_CUDA
-#include <fusedops/detail/support.h>
-
-#include <fusedops/detail/cuda/device.h>
-#endif
-
-namespace fusedops::gru {
+namespace fusedops {
 namespace {
-
-using torch::stable::Tensor;
 
 // A private copy, so that what is checked is what is used.
 std::vector<int64_t> sizes_that_sum_to(const Tensor& tensor, int64_t total, const char* name) {
@@ -88,17 +80,14 @@ int64_t* Timetable::allocate_tables(int64_t size) {
   return static_cast<int64_t*>(host_tables_->data_ptr());
 }
 
-void Timetable::upload([[maybe_unused]] const Tensor& like) {
+void Timetable::upload(const Tensor& like) {
   device_ = host_;
-#ifdef FUSEDOPS_BACKEND_CUDA
-  device_tables_ = torch::stable::new_empty(like, {host_tables_->numel()}, torch::headeronly::ScalarType::Long);
+  device_tables_ = table_on_device(like, *host_tables_);
   const auto* const from = static_cast<const int64_t*>(host_tables_->const_data_ptr());
-  auto* const to = static_cast<int64_t*>(device_tables_->data_ptr());
-  cuda::upload(to, from, host_tables_->numel(), current_stream());
+  const auto* const to = static_cast<const int64_t*>(device_tables_->const_data_ptr());
   for (const int64_t** table : {&device_.batch_sizes, &device_.step_rows, &device_.sequence_rows, &device_.origins}) {
     *table = *table ? to + (*table - from) : nullptr;
   }
-#endif
 }
 
-}  // namespace fusedops::gru
+}  // namespace fusedops

@@ -6,19 +6,19 @@
 
 #include <fusedops/detail/cuda/reduce.cuh>
 
-#include "cuda/feedforward/group.cuh"
+#include <fusedops/detail/cuda/group.cuh>
 
-namespace fusedops::feedforward {
+namespace fusedops::cuda {
 
 constexpr int kMaxRowThreads = 512;  // leaves a thread 128 registers
 constexpr int kMaxRowSums = 4;
 
 inline int row_threads(int64_t cols) {
-  return static_cast<int>(std::min<int64_t>(round_up(ceil_div(cols, kGroup), cuda::kWarpSize), kMaxRowThreads));
+  return static_cast<int>(std::min<int64_t>(round_up(ceil_div(cols, kGroup), kWarpSize), kMaxRowThreads));
 }
 
 inline size_t row_shared_bytes(const Matrix& matrix) {
-  return kMaxRowThreads / cuda::kWarpSize * kMaxRowSums * size_of(acc_dtype(matrix.dtype));
+  return kMaxRowThreads / kWarpSize * kMaxRowSums * size_of(acc_dtype(matrix.dtype));
 }
 
 // Calls body(A{}, std::bool_constant<Wide>{}). float64 is bound by arithmetic, and needs no kernel of its own for rows
@@ -123,4 +123,4 @@ __device__ __forceinline__ void add(A (&values)[kGroup], const cuda::Fetch<A, kG
   }
 }
 
-}  // namespace fusedops::feedforward
+}  // namespace fusedops::cuda

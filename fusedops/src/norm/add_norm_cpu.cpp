@@ -4,10 +4,9 @@
 
 #include <fusedops/detail/cpu/dropout_mask.h>
 #include <fusedops/detail/cpu/row_blocks.h>
+#include <fusedops/detail/shared/norm.h>
 
-#include "ops/feedforward/kernels.h"
-
-namespace fusedops::feedforward {
+namespace fusedops {
 
 using namespace cpu;
 
@@ -221,4 +220,4 @@ void add_norm_grad(const AddNormGradArgs& args, void*, void*) {
   dispatch_acc(args.grad_out.dtype, [&](auto zero) { add_norm_grad_as<decltype(zero)>(args); });
 }
 
-}  // namespace fusedops::feedforward
+}  // namespace fusedops

@@ -1,20 +1,16 @@
 // Schedules for the three layouts of rows, checked and placed on the operator's device.
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
-
 #include <optional>
-#include <vector>
 
-#include "ops/gru/kernels.h"
+#include <fusedops/detail/host/tensors.h>
+#include <fusedops/detail/shared/schedule.h>
 
-namespace fusedops::gru {
+namespace fusedops {
 
 // Owns the tables that its schedules point to.
-class Timetable {
+class FUSEDOPS_PART(host) Timetable {
  public:
-  using Tensor = torch::stable::Tensor;
-
   // [steps, sequences] rows, which need no tables.
   static Timetable dense(int64_t steps, int64_t sequences);
 
@@ -24,17 +20,17 @@ class Timetable {
   // The rows of `rows`, one sequence after another.
   static Timetable end_to_end(const Tensor& lengths, const Tensor& rows);
 
-  const Schedule& on_host() const { return host_; }
-  const Schedule& on_device() const { return device_; }
+  const StepSchedule& on_host() const { return host_; }
+  const StepSchedule& on_device() const { return device_; }
 
  private:
   int64_t* allocate_tables(int64_t size);
   void upload(const Tensor& like);
 
-  Schedule host_;
-  Schedule device_;
+  StepSchedule host_;
+  StepSchedule device_;
   std::optional<Tensor> host_tables_;
   std::optional<Tensor> device_tables_;
 };
 
-}  // namespace fusedops::gru
+}  // namespace fusedops
