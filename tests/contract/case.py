@@ -20,7 +20,7 @@ class Mistake:
 @dataclass(frozen=True)
 class Case:
     name: str
-    # Takes keywords and returns one tensor.
+    # Takes keywords and returns one tensor, which may be a scalar.
     function: Callable
     # The same in unfused torch, as a user would write it, in the dtype of its inputs.
     reference: Callable
@@ -31,7 +31,7 @@ class Case:
     variants: Mapping[str, dict]
     # A Hypothesis strategy of make's arguments, across every tile and vector boundary.
     sizes: object
-    # The keyword of the main activation, and those of the matrices.
+    # The keyword of the main activation, and those of the weights, if there are any.
     data: str
     weights: Sequence[str]
     mistakes: Sequence[Mistake]
@@ -42,6 +42,8 @@ class Case:
     transpose: Callable = field(default=lambda name, weight: weight.mT.contiguous().mT)
     # Whether the weights mean something only once flattened, so that a transposed one has to be copied.
     flat_weights: bool = False
+    # Whether a weight of any dtype is taken, as torch's function of the same name takes it.
+    mixes_dtypes: bool = False
     # Keywords that turn dropout on.
     dropout: Mapping | None = None
     # Where the derivative jumps, a 16-bit rounding can land on either side, so those gradients are compared by norm.

@@ -46,9 +46,9 @@ def of_tensors(function, arguments, names=None):
     return positional, tuple(arguments[name] for name in names)
 
 
-def assert_same(got, expected):
+def assert_same(got, expected, **options):
     """Equal but for the order of float64 sums."""
-    torch.testing.assert_close(got, expected, atol=1e-10, rtol=1e-10, check_device=False)
+    torch.testing.assert_close(got, expected, atol=1e-10, rtol=1e-10, check_device=False, **options)
 
 
 def assert_identical(got, expected):
@@ -70,7 +70,7 @@ def assert_as_accurate_as_torch(case, arguments, *, factor=2, ulps=4, autocast=F
     exact = results(case.reference, convert(arguments, dtype=torch.float64))
     dtype = torch.bfloat16 if autocast else got["out"].dtype
     if dtype == torch.float64:
-        assert_same(got, exact)
+        assert_same(got, exact, equal_nan=True)  # the mean of no rows is NaN
         return
     for name in only or exact:
         assert (got[name].shape, got[name].dtype) == (unfused[name].shape, unfused[name].dtype), name

@@ -18,5 +18,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("case", "golden_path"), pairs.values(), ids=pairs.keys())
     elif "dropout_case" in metafunc.fixturenames:
         metafunc.parametrize("dropout_case", [case for case in cases if case.dropout], ids=lambda case: case.name)
+    elif "weighted_case" in metafunc.fixturenames:
+        metafunc.parametrize("weighted_case", [case for case in cases if case.weights], ids=lambda case: case.name)
     elif "case" in metafunc.fixturenames:
         metafunc.parametrize("case", cases, ids=lambda case: case.name)

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.harness.memory import peak_bytes
 from tests.contract.case import floats
-from tests.contract.checks import MEDIUM, assert_identical, assert_same, gradients, of_tensors, results
+from tests.contract.checks import MEDIUM, assert_identical, assert_same, gradients, of_tensors, results, upstream
 from tests.op_calls import RecordCalls
 
 
@@ -53,17 +53,19 @@ def test_each_gradient_is_right_when_it_alone_is_needed(case, variant, device):
         assert_same((out, grad), (expected["out"], expected[name]))
 
 
-def test_gradients_of_frozen_weights_are_not_computed(case, device):
-    """With few rows, the weights' gradients are most of what backward allocates."""
+def test_gradients_of_frozen_weights_are_not_computed(weighted_case, device):
+    """With few rows, the weights' gradients are much of what a step allocates. A loss may form them in its forward."""
+    case = weighted_case
     arguments = case.arguments(device, torch.float32, batch=1, length=2, width=128)
     frozen = arguments | {name: arguments[name].detach() for name in case.weights}
 
-    def backward_peak(arguments):
-        out = case.function(**arguments)
-        return peak_bytes(lambda: gradients(out, arguments), device)
+    grad_out = upstream(case.function(**arguments))
+
+    def peak(arguments):
+        return peak_bytes(lambda: gradients(case.function(**arguments), arguments, grad_out), device)
 
     weight_bytes = sum(arguments[name].nbytes for name in case.weights)
-    assert backward_peak(frozen) <= backward_peak(arguments) - weight_bytes // 2
+    assert peak(frozen) <= peak(arguments) - weight_bytes // 2
 
 
 def intermediates_alive_after(forward):

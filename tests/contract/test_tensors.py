@@ -44,7 +44,7 @@ def test_any_strides_and_alignment(case, layout, dtype, device):
     strided = {name: LAYOUTS[layout](value).requires_grad_() for name, value in floats(arguments).items()}
     dense = {name: value.detach().contiguous().clone().requires_grad_() for name, value in strided.items()}
     out, expected = case.function(**arguments | strided), case.function(**arguments | dense)
-    grad_out = LAYOUTS[layout](upstream(out))
+    grad_out = LAYOUTS[layout](upstream(out)) if out.dim() else upstream(out)
     assert_close_in(DTYPES[dtype], {"out": out}, {"out": expected})
     if dtype == "float32" or not case.has_kink(arguments):
         grads = gradients(out, strided, grad_out)
@@ -125,11 +125,16 @@ def test_mistakes_are_named(case, device):
 
 
 @pytest.mark.parametrize("wrong", [torch.int32, torch.float64, "meta"], ids=str)
-def test_weight_of_another_dtype_or_device_is_refused(case, wrong):
+def test_weight_of_another_dtype_or_device_is_refused(weighted_case, wrong):
+    case = weighted_case
     arguments = case.arguments(dtype=torch.float32)
     name = case.weights[-1]
-    with pytest.raises(ERRORS, match="weight"):
-        case.function(**arguments | {name: arguments[name].detach().to(wrong)})
+    arguments[name] = arguments[name].detach().to(wrong)
+    if case.mixes_dtypes and wrong != "meta":
+        torch.testing.assert_close(case.function(**arguments), case.reference(**arguments))
+    else:
+        with pytest.raises(ERRORS, match="weight"):
+            case.function(**arguments)
 
 
 def wrong_values(value):

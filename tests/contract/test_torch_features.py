@@ -89,21 +89,22 @@ def test_meta_tensors(case, variant):
         assert (got.device.type, got.shape, got.dtype) == ("meta", expected[name].shape, expected[name].dtype)
 
 
-@pytest.mark.parametrize("mapped", ["data", "weight"])
-def test_vmap(case, mapped):
-    name = case.data if mapped == "data" else case.weights[0]
-    function, (tensor,) = of_tensors(case.function, case.arguments(), [name])
-    samples = torch.stack([tensor * scale for scale in (1.0, -0.5, 2.0)], dim=1)
-    assert_same(torch.vmap(function, in_dims=1)(samples), torch.stack([function(x) for x in samples.unbind(1)]))
+def test_vmap(case):
+    for name in (case.data, *case.weights[:1]):
+        function, (tensor,) = of_tensors(case.function, case.arguments(), [name])
+        samples = torch.stack([tensor * scale for scale in (1.0, -0.5, 2.0)], dim=1)
+        assert_same(torch.vmap(function, in_dims=1)(samples), torch.stack([function(x) for x in samples.unbind(1)]))
 
 
 def test_grad_and_per_sample_gradients(case):
     arguments = case.arguments()
 
     def loss(function, weights, data):
-        return function(**arguments | weights | {case.data: data}).sin().sum()
+        given = weights | {case.data: data} if case.weights else {case.data: data * weights["gain"]}
+        return function(**arguments | given).sin().sum()
 
-    weights = {name: arguments[name] for name in case.weights}
+    # An operator with no weights passes its gradient on to one that comes before it.
+    weights = {name: arguments[name] for name in case.weights} or {"gain": arguments[case.data]}
     samples = torch.stack([arguments[case.data].detach() * scale for scale in (1.0, -0.5, 2.0)])
     each = [torch.autograd.grad(loss(case.reference, weights, data), list(weights.values())) for data in samples]
     expected = dict(zip(weights, map(torch.stack, zip(*each, strict=True)), strict=True))

@@ -64,7 +64,8 @@ def test_long_sums_are_not_kept_in_16_bits(case, device):
     arguments[case.data] = data.flatten(0, -2)[0].expand_as(data).clone().requires_grad_()
     exact_arguments = convert(arguments, dtype=torch.float64)
     exact_out = case.reference(**exact_arguments)
-    grad_out = torch.linspace(-1, 2, exact_out.shape[-1], device=device).bfloat16().expand_as(exact_out)
+    row = exact_out.shape[-1:]
+    grad_out = torch.linspace(-1, 2, row.numel(), device=device).bfloat16().view(row).expand_as(exact_out)
     exact = gradients(exact_out, exact_arguments, grad_out.double())
     got = gradients(case.function(**arguments), arguments, grad_out)
     largest = max(grad.norm() for grad in exact.values())
@@ -88,7 +89,7 @@ def test_nan_reaches_the_outputs_that_it_should(case, variant, dtype, device):
     data = arguments[case.data].detach()
     data.view(-1)[data.numel() // 2] = torch.nan
     expected = case.reference(**convert(arguments, dtype=torch.float64)).isnan()
-    assert expected.any() and not expected.all()
+    assert expected.any() and (expected.dim() == 0 or not expected.all())
     assert_identical(case.function(**arguments).isnan(), expected)
 
 

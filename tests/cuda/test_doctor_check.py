@@ -8,12 +8,15 @@ import torch
 from fusedops.build import BuildError
 from fusedops.cli import check
 from fusedops.ops import _builtin
+from tests.contract.case import all_cases
+
+CASE_NAMES = sorted(case.name for case in all_cases())
 
 
 def test_right_kernels_pass(backend, capsys):
     assert check.run(timed=False)
     lines = capsys.readouterr().out.splitlines()
-    for op in ("feedforward", "gate_attention", "gru", "gru_layer"):
+    for op in CASE_NAMES:
         assert any(line.startswith(f"{backend.tensor_device}") and f" {op}," in line for line in lines)
     assert all(line.endswith(": ok") for line in lines)
 
@@ -21,7 +24,7 @@ def test_right_kernels_pass(backend, capsys):
 def test_each_op_is_timed_against_torch(capsys):
     assert check.run()
     timed = re.findall(r"^cpu: (\w+), .* trains in [\d.]+ ms, [\d.]+x the speed", capsys.readouterr().out, re.M)
-    assert timed == ["feedforward", "gate_attention", "gru", "gru_layer"]
+    assert sorted(timed) == CASE_NAMES
 
 
 @pytest.fixture
