@@ -1,8 +1,9 @@
 """Drop-in layers on the fused operators."""
 
+from fusedops.nn import functional
 from fusedops.nn.feedforward import FeedForward
 from fusedops.nn.gate_attention import GateAttention
 from fusedops.nn.gru import GRU
 from fusedops.nn.transformer import TransformerDecoderLayer, TransformerEncoderLayer
 
-__all__ = ["GRU", "FeedForward", "GateAttention", "TransformerDecoderLayer", "TransformerEncoderLayer"]
+__all__ = ["GRU", "FeedForward", "GateAttention", "TransformerDecoderLayer", "TransformerEncoderLayer", "functional"]
