@@ -26,7 +26,7 @@ def prebuilt_kernels() -> dict[str, Any]:
     sys.path.insert(0, str(ROOT))
     from torch.utils.cpp_extension import BuildExtension
 
-    from fusedops.build import cuda
+    from fusedops.build import cuda, prebuilt
     from fusedops.build.backends import CUDA, buildable_cpu_backends
     from fusedops.build.compile import write_units
     from fusedops.build.packaging import extension_for
@@ -46,8 +46,8 @@ def prebuilt_kernels() -> dict[str, Any]:
 
     extensions = []
     for backends in [buildable_cpu_backends(), *([[CUDA]] if cuda.is_wanted() else [])]:
-        for name in _sources.operator_names():
-            module = f"fusedops.ops.prebuilt.{_sources.prebuilt_name(name, backends[-1])}"
+        for name in _sources.operator_names(backends[-1].device):
+            module = f"fusedops.ops.prebuilt.{prebuilt.module_name(name, backends[-1])}"
             extensions.append(extension_for(module, [_sources.recipe_for(name, backend) for backend in backends]))
     return {
         "ext_modules": extensions,

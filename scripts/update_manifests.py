@@ -14,13 +14,14 @@ def main() -> None:
     from fusedops.meta.parse import parse_library
     from fusedops.ops import _builtin, _sources
     from fusedops.runtime.binary import open_binary
+    from fusedops.runtime.lazy import manifest_of
 
     for name in sys.argv[1:] or _sources.operator_names():
         binary = open_binary(_builtin.library_path(name, _sources.default_backend("cpu")))
         parse_library(binary.statements)
         path = _sources.manifest_path(name)
         path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(_builtin.manifest_of(binary), indent=2) + "\n")
+        path.write_text(json.dumps(manifest_of(binary), indent=2) + "\n")
         print(f"wrote {path}")
 
 

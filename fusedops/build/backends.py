@@ -40,6 +40,10 @@ class Backend:
         found = {torch.device("cuda", index): torch.cuda.get_device_properties(index) for index in indices}
         return {device: Gpu(gpu.name, float(f"{gpu.major}.{gpu.minor}")) for device, gpu in found.items()}
 
+    def can_be_opened(self) -> bool:
+        """Opening a library runs some of its code."""
+        return self.name not in _instruction_sets.buildable() or self.name in _instruction_sets.runnable()
+
     def recipe(self, name: str, sources: tuple[Path, ...]) -> Recipe:
         """For kernels that are unrolled and vectorised by hand, which -O3 would only make slower to compile."""
         optimisation = ("-O2", "-ftree-vectorize") if self.device == "cpu" else ()

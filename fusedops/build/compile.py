@@ -58,7 +58,8 @@ class Build:
         self._run([], lambda done: "linking")
         (library,) = self._folder.glob("plugin*.so")
         try:
-            link(library)  # only this finds an undefined symbol
+            if self._recipe.backend is None or self._recipe.backend.can_be_opened():
+                link(library)  # only this finds an undefined symbol
         except OSError as error:
             _fail(self._recipe, str(error).removeprefix(f"{library}: "))
         return library

@@ -1,32 +1,19 @@
-"""Registers a built-in operator from its manifest, and binds its kernels on the first real call.
+"""Gives a built-in operator its kernels on the first real call: found or built, and on a GPU proved."""
 
-The declarations must exist before anything is compiled: a first call may come under torch.compile, or from an
-exported program.
-"""
-
-import functools
-import hashlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fusedops._forking import no_fork
-from fusedops._version import __version__
 from fusedops.build import BuildError, cache
-from fusedops.meta.parse import parse_library
-from fusedops.meta.statements import Statement, merge_statements
 from fusedops.ops import _sources
 from fusedops.ops._proof import Proofs
 from fusedops.ops._sources import Backend
-from fusedops.runtime import public_op
 from fusedops.runtime.binary import Binary, open_binary
-from fusedops.runtime.kernel_op import KernelOp
-from fusedops.runtime.operator import Operator, Ops
-from fusedops.runtime.registration import DISPATCH_KEYS, KernelProvider, bind_kernels, register_kernel_ops
-from fusedops.runtime.torch_private import OpOverload
+from fusedops.runtime.lazy import Kernels, LazyLibrary, Operators, manifest_of
+from fusedops.runtime.operator import Ops
 
 LIBRARY = "fusedops"
 
@@ -34,27 +21,25 @@ _builtins: dict[str, "_Builtin"] = {}
 _selected: dict[str, Backend] = {}  # by the device of the tensors
 
 
-class _Builtin:
+class _Builtin(LazyLibrary):
     def __init__(self, name: str) -> None:
         self.name = name
-        self.manifest = json.loads(_sources.manifest_path(name).read_bytes())
         self.bound: set[str] = set()  # the device types whose kernels the public operators have
-        self._loaded: dict[str, _Library] = {}
-        self._digest = hashlib.sha256(json.dumps(self.manifest).encode()).hexdigest()[:16]
-        self.operators = self.register(f"_{LIBRARY}", self._find_kernel)
-        for operator in self.operators.values():
-            public_op.publish(LIBRARY, operator)
+        self._loaded: dict[str, _Loaded] = {}
+        manifest = json.loads(_sources.manifest_path(name).read_bytes())
+        devices = {"cpu", "cuda"} if name in _sources.operator_names("cuda") else {"cpu"}
+        super().__init__(LIBRARY, manifest, devices)
 
-    def provide(self, device: torch.device) -> dict[str, Operator]:
+    def provide(self, device: torch.device) -> Operators:
         """The operators that run on `device`: the public ones, once the kernels have passed on every visible GPU."""
         if device.type in self.bound:
             return self.operators
         if device.type not in self._loaded:
-            backend = backend_for(device.type)
+            backend = self._backend(device.type)
             path = library_path(self.name, backend)  # threads share a build through the cache's lock
             with no_fork:
                 if device.type not in self._loaded:
-                    self._loaded[device.type] = _Library(self, open_binary(path), backend)
+                    self._loaded[device.type] = _Loaded(self, open_binary(path), backend)
         library = self._loaded[device.type]
         if device in library.gpus:
             library.proofs.require(library.gpus[device], device)
@@ -62,68 +47,38 @@ class _Builtin:
             return library.private_operators()
         with no_fork:
             if device.type not in self.bound:
-                library.bind(self.operators)
+                library.kernels.bind(self.operators)
                 self.bound.add(device.type)
         return self.operators
-
-    def register(self, namespace: str, provider: KernelProvider | None) -> dict[str, Operator]:
-        statements = [Statement(entry["kind"], entry["name"], fields=entry["fields"]) for entry in self.manifest]
-        kernels = {
-            op_name: register_kernel_ops(meta, f"{namespace}_{op_name}_{self._digest}", provider)
-            for op_name, meta in parse_library(statements).items()
-        }
-        version = f"{__version__}-{self._digest}"
-        return {name: Operator(LIBRARY, kernel, version) for name, kernel in kernels.items()}
 
     def unbind(self, device_type: str) -> None:
         self.bound.discard(device_type)
         if library := self._loaded.pop(device_type, None):
-            library.unbind()
+            library.kernels.unbind()
 
-    @functools.cached_property
-    def twins(self) -> dict[str, Operator]:
-        """The same operators under other names, through which kernels are called before they are proved."""
-        return self.register(f"_{LIBRARY}_unproved", None)
-
-    def _find_kernel(self, wanted: KernelOp, device: torch.device) -> OpOverload | None:
-        if device.type not in DISPATCH_KEYS:
-            return None
-        kernels = self.provide(device)[wanted.meta.name].kernel.chain()
-        return kernels[wanted.meta.order].with_kernels
+    def _backend(self, device_type: str) -> Backend:
+        """Beside the emulator, whose tensors are the CPU's, an operator with no CUDA kernels runs its CPU ones."""
+        if device_type not in self.devices:
+            raise BuildError(f"{self.name} has no kernels for {device_type}")
+        backend = backend_for(device_type)
+        return backend if backend.device in self.devices else _sources.default_backend(device_type)
 
 
-class _Library:
+class _Loaded:
     """A built-in's kernels for one back end."""
 
     def __init__(self, owner: _Builtin, binary: Binary, backend: Backend) -> None:
         if manifest_of(binary) != owner.manifest:
             raise BuildError(f"{owner.name}'s manifest is out of date: run scripts/update_manifests.py")
-        self._declarations = parse_library(binary.statements)
-        for meta in (op for forward in self._declarations.values() for op in forward.chain()):
-            if not any(kernel.device == backend.device for kernel in meta.kernels):
-                raise BuildError(f"{meta.title} has no {backend.device} kernel")
         self._owner = owner
-        self._binary = binary
-        self._keys = {backend.device: DISPATCH_KEYS[backend.tensor_device]}
-        self._handles: dict[Operator, list[int]] = {}
+        self.kernels = Kernels(binary, backend.device, backend.tensor_device)
         self.gpus = backend.gpus()
         self.proofs = Proofs(owner.name, binary.digest, self.private_operators)
 
-    def private_operators(self) -> dict[str, Operator]:
+    def private_operators(self) -> Operators:
         with no_fork:
-            self.bind(self._owner.twins)
+            self.kernels.bind(self._owner.twins)
         return self._owner.twins
-
-    def bind(self, operators: dict[str, Operator]) -> None:
-        for name, operator in operators.items():
-            if operator not in self._handles:
-                meta = self._declarations[name]
-                self._handles[operator] = bind_kernels(operator.kernel, meta, self._binary, self._keys)
-
-    def unbind(self) -> None:
-        for handles in self._handles.values():
-            for handle in handles:
-                self._binary.unbind(handle)
 
 
 def backend_for(device_type: str) -> Backend:
@@ -146,12 +101,6 @@ def library_path(name: str, backend: Backend) -> Path:
         raise BuildError(
             f"{error}\nTo run unfused torch code instead, set FUSEDOPS_USE_FORMULA={backend.device}."
         ) from None
-
-
-def manifest_of(binary: Binary) -> list[dict[str, Any]]:
-    """A library's declarations, without what differs between back ends."""
-    merged = merge_statements(binary.statements)
-    return [{"kind": kind, "name": name, "fields": merged[kind, name].fields} for kind, name in sorted(merged)]
 
 
 def select_backend(backend: Backend) -> None:

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from fusedops.build import BuildError, cuda, parts
+from fusedops.build import BuildError, cuda, parts, prebuilt
 from fusedops.build.recipe import Recipe
 from fusedops.ops import _builtin, _sources
 
@@ -138,7 +138,7 @@ def test_a_prebuilt_library_is_used_only_where_it_can_run(
     gpus, monkeypatch, tmp_path, built_for, version, present, usable
 ):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", built_for)
-    library = tmp_path / f"{_sources.prebuilt_name('gru', _sources.CUDA)}.abi3.so"
+    library = tmp_path / f"{prebuilt.module_name('gru', _sources.CUDA)}.abi3.so"
     library.touch()
     monkeypatch.setattr(torch.version, "cuda", version)
     gpus[:] = present
