@@ -64,12 +64,16 @@ def probe_library():
     return _compile("probes.so", "-shared", *objects, inputs=[])
 
 
-def _objects(kernel_sources):
+def runtime_object():
+    """As one unit, so that the hooks and the fiber switch are inlined."""
     sources = sorted(HERE.glob("src/*.cpp"))
-    headers = sorted(HERE.glob("*/*.h"))
-    # As one unit, so that the hooks and the fiber switch are inlined.
     unit = cache.store_source("emulator", ".cpp", "".join(f'#include "{path}"\n' for path in sources))
-    objects = [_compile("emulator.o", *_FLAGS, "-c", unit, inputs=sources + headers)]
+    return _compile("emulator.o", *_FLAGS, "-c", unit, inputs=[*sources, *sorted(HERE.glob("*/*.h"))])
+
+
+def _objects(kernel_sources):
+    headers = sorted(HERE.glob("*/*.h"))
+    objects = [runtime_object()]
     for source in kernel_sources:
         folders = [*_TOOLKIT_HEADERS, source.parent, CSRC / "ops" / source.parent.name]
         inputs = [source, *headers, *sorted(path for folder in folders for path in folder.glob("*.*h"))]

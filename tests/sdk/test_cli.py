@@ -1,5 +1,6 @@
 """`python -m fusedops`."""
 
+import hashlib
 import zipfile
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import _instruction_sets
 from fusedops.cli import main
+from fusedops.runtime.binary import open_binary
 from tests.sdk.libraries import finish, start_python
 
 
@@ -26,6 +29,21 @@ def test_a_new_package_builds_a_wheel_that_passes_its_test_without_a_compiler(tm
     (project / "tests").rename(installed / "checks")
     monkeypatch.setenv("CXX", "no-such-compiler")
     finish(start_python("-m", "pytest", "-p", "no:hypothesispytest", "checks", cwd=installed))
+    _the_best_build_is_chosen(installed / "my_op", monkeypatch)
+
+
+def _the_best_build_is_chosen(package, monkeypatch):
+    builds = {name: package / _instruction_sets.named_for("_C.abi3.so", name) for name in _instruction_sets.buildable()}
+    assert set(package.glob("*.so")) == set(builds.values())
+    for name in _instruction_sets.runnable():
+        monkeypatch.setenv("FUSEDOPS_CPU_ISA", name)
+        assert open_binary(builds["baseline"]).digest == hashlib.sha256(builds[name].read_bytes()).hexdigest()[:16]
+        assert (f"instructions={name};".encode() in builds[name].read_bytes()) == (name != "baseline")
+    if "avx2" in _instruction_sets.runnable():
+        monkeypatch.setenv("FUSEDOPS_CPU_ISA", "avx2")
+        builds["avx2"].unlink()
+        with pytest.warns(UserWarning, match="is missing, so a slower build"):
+            open_binary(builds["baseline"])
 
 
 @pytest.mark.parametrize("name", ["my-op", "2x", "class", "torch", "json", "aten", "op_", "é"])

@@ -1,0 +1,60 @@
+// The examples of docs/fast_kernels.md, and what they leave out of <fusedops/cpu.h>.
+#include "../../../examples/fast_kernels/linear_silu.cpp"
+#include "../../../examples/fast_kernels/softmax.cpp"
+
+Tensor column_roots(const Tensor& x) {
+  const int64_t cols = x.size(1);
+  Tensor out = fusedops::allocate(x, {cols});
+  const int workers = cpu::thread_count();
+  const cpu::ColumnSums<float> sums(Matrix::of(out.mutable_data_ptr<c10::Half>(), 1, cols, cols), workers);
+  cpu::parallel_workers(workers, [&](int worker) {
+    const cpu::Range mine = cpu::share(x.size(0), worker, workers);
+    for (int64_t row = mine.begin; row < mine.end; ++row) {
+      cpu::for_each_vector<float>(cols, [&](int64_t col, auto count) {
+        sums.add(worker, cpu::sqrt(cpu::load(x.const_data_ptr<c10::Half>() + row * cols + col, count)), col);
+      });
+    }
+  });
+  sums.finish();
+  return out;
+}
+
+Tensor exponential(const Tensor& x) {
+  Tensor out = fusedops::allocate(x);
+  cpu::for_each_vector<float>(x.numel(), [&](int64_t at, auto count) {
+    cpu::store(out.mutable_data_ptr<float>() + at, cpu::exp(cpu::load(x.const_data_ptr<float>() + at, count)), count);
+  });
+  return out;
+}
+
+// Returns the draws, and those of the scalar definition.
+Tensor draws(const Tensor& like, int64_t col, int64_t count) {
+  Tensor out = fusedops::allocate(like, {2, count}, fusedops::ScalarType::Short);
+  auto* data = static_cast<uint16_t*>(out.data_ptr());
+  cpu::random_bits(0x123456789AB, 7, col, count, data);
+  for (int64_t index = 0; index < count; ++index) {
+    data[count + index] = fusedops::dropout_draws(0x123456789AB, 7, (col + index) / 8)[(col + index) % 8];
+  }
+  return out;
+}
+
+Tensor misshapen_product(const Tensor& x) {
+  const Matrix wide = Matrix::of(x.const_data_ptr<float>(), 2, 3, 3);
+  cpu::gemm(wide, wide, wide);
+  return fusedops::allocate(x);
+}
+
+Tensor scratch_address(const Tensor& x) {
+  const cpu::Scratch<char> memory(64);
+  return torch::stable::fill_(fusedops::allocate(x), double(reinterpret_cast<uintptr_t>(memory.data())));
+}
+
+FUSEDOPS_OP(column_roots).Inputs({"x: float16[R, C]"}).Outputs({"out: float16[C]"}).Cpu<column_roots>();
+FUSEDOPS_OP(exponential).Inputs({"x: float32[N]"}).Outputs({"out: float32[N]"}).Cpu<exponential>();
+FUSEDOPS_OP(draws)
+    .Inputs({"like"})
+    .Outputs({"out: int16[2, count]"})
+    .Attrs({"col: int64_t", "count: int64_t"})
+    .Cpu<draws>();
+FUSEDOPS_OP(misshapen_product).Inputs({"x: float32[6]"}).Outputs({"out: float32[6]"}).Cpu<misshapen_product>();
+FUSEDOPS_OP(scratch_address).Inputs({"x: float64[]"}).Outputs({"out: float64[]"}).Cpu<scratch_address>();

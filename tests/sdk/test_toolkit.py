@@ -1,0 +1,118 @@
+"""<fusedops/cpu.h> and <fusedops/cuda.h>, as a plugin's author meets them."""
+
+import functools
+import math
+import os
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusedops
+from fusedops.build import backends, cache, parts
+from fusedops.build.recipe import Recipe
+from fusedops.build.user_recipe import for_backend
+from tests import emulator
+from tests.sdk.libraries import PLUGINS, QUICK, ROOT
+
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# The CUDA kernel is attached to the CPU, whose tensors the emulator takes.
+EMULATED = f"""
+#include <fusedops/extension.h>
+FUSEDOPS_OP(softmax).Inputs({{"x: [R, C]"}}).Outputs({{"out: [R, C]"}});
+#define Cuda Cpu
+#include "{ROOT}/examples/fast_kernels/softmax.cu"
+"""
+
+
+@functools.cache
+def toolkit_for(backend):
+    name = f"fusedops_toolkit_user_{backend.name}"
+    if backend == emulator.EMULATED:
+        options = {
+            "extra_include_paths": [emulator.HERE / "include"],
+            "extra_ldflags": [str(emulator.runtime_object())],
+        }
+        return fusedops.load_inline(name, EMULATED, extra_cflags=[*QUICK, "-fno-strict-aliasing"], **options)
+    if backend == backends.CUDA:
+        return fusedops.load(name, sorted(ROOT.glob("examples/fast_kernels/softmax.c*")))
+    with mock.patch.dict(os.environ, FUSEDOPS_CPU_ISA=backend.name):
+        return fusedops.load(name, PLUGINS / "toolkit.cpp", extra_cflags=QUICK)
+
+
+@pytest.fixture
+def kit(backend):
+    return toolkit_for(backend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (2, 1), (3, 13), (12, 3001)], ids=str)
+def test_softmax(kit, device, dtype, shape):
+    """All below zero, so that a lane past the end would win the maximum."""
+    x = (torch.randn(shape) - 200).to(device, dtype)
+    torch.testing.assert_close(kit.softmax(x), x.double().softmax(-1).to(dtype))
+
+
+@pytest.mark.cpu_kernels
+class TestCpu:
+    def test_each_step_of_the_example_agrees(self, kit):
+        x = torch.randn(40, 1001)
+        for step in (kit.with_scalars, kit.with_threads, kit.with_vectors):
+            torch.testing.assert_close(step(x), x.softmax(-1))
+
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    @pytest.mark.parametrize("sizes", [(1, 5, 3), (4, 0, 3), (130, 70, 131)], ids=str)
+    def test_a_product_with_an_epilogue(self, kit, dtype, sizes):
+        rows, depth, cols = sizes
+        arguments = [torch.randn(shape).to(dtype) / 2 for shape in ((rows, depth), (cols, depth), (cols,))]
+        expected = F.silu(F.linear(*(each.double() for each in arguments)))
+        torch.testing.assert_close(kit.linear_silu(*arguments), expected.to(dtype))
+
+    def test_a_product_names_shapes_that_do_not_fit(self, kit):
+        with pytest.raises(ValueError, match=r"cannot multiply \[2, 3\] by \[2, 3\]"):
+            kit.misshapen_product(torch.ones(6))
+
+    def test_threads_share_a_sum_that_float16_could_not_keep(self, kit):
+        x = torch.rand(5000, 19).half()
+        torch.testing.assert_close(kit.column_roots(x), x.double().sqrt().sum(0).half())
+
+    def test_exp_over_its_whole_range(self, kit):
+        x = torch.cat([torch.linspace(-86, 88.7, 999), torch.tensor([-math.inf, -200, 89, 1e9, math.inf, math.nan])])
+        torch.testing.assert_close(kit.exponential(x), x.exp(), rtol=1e-6, atol=0, equal_nan=True)
+
+    @pytest.mark.parametrize(("col", "count"), [(0, 1), (5, 1100), (2**40 + 3, 9)])
+    def test_random_bits_depend_on_the_position_alone(self, kit, col, count):
+        drawn, defined = kit.draws(torch.ones(1), col, count)
+        assert torch.equal(drawn, defined)
+
+    def test_running_out_of_memory_is_torchs_own_error(self, kit):
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            kit.draws(torch.ones(1), 0, 2**50)
+
+    def test_libraries_share_one_scratch_stack(self, kit, tmp_path):
+        twin = tmp_path / "twin.so"
+        twin.write_bytes(kit.path.read_bytes().replace(b"toolkit_user", b"toolkit_twin"))
+        x = torch.zeros((), dtype=torch.float64)
+        assert fusedops.load_library(twin, only=["scratch_address"]).scratch_address(x) == kit.scratch_address(x)
+
+
+def test_a_part_is_compiled_once_and_only_if_it_is_called(own_cache, tmp_path, monkeypatch):
+    sources = tmp_path / "src"
+    shutil.copytree(parts.SOURCE_DIR, sources)
+    monkeypatch.setattr(parts, "SOURCE_DIR", sources)
+    text = "#include <fusedops/cpu.h>\nvoid draw(uint16_t* out) { fusedops::cpu::random_bits(1, 2, 3, 4, out); }"
+    source = cache.store_source("caller", ".cpp", text)
+
+    def build(name, *flags):
+        cache.build(for_backend(Recipe(name, (source,), flags), backends.BASELINE))
+        return {path: path.stat().st_mtime_ns for path in own_cache.glob("*/*.o")}
+
+    first = build("first")
+    assert [parts.named_in([path]) for path in first] == [{"random"}]
+    assert build("second", "-O1") == first
+    with (sources / "random/draws.cpp").open("a") as file:
+        file.write("#error edited\n")
+    with pytest.raises(fusedops.BuildError, match="edited"):
+        build("first")
