@@ -39,7 +39,7 @@ __device__ __forceinline__ void write_statistics(const Attention& attention, con
 
 // The arrays are rows * R * H lines of C channels, and a warp takes a strip of them.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     prepare_kernel(const __grid_constant__ Attention attention, const Gradients grads, const Statistics statistics) {
   using A = Acc<T>;
   using Each = Vectors<T, kStripRows, kWidth, kWarpSize>;
