@@ -40,7 +40,7 @@ class Pass {
       : problem_(problem), query_(query), chunk_size_(problem.chunk_size(training)) {}
 
   Activation whole(int64_t length, int64_t cols, DType dtype) const {
-    return {allocate(query_, problem_.shape({length, cols}), dtype), length};
+    return {allocate(query_, problem_.biases.shape({length, cols}), dtype), length};
   }
 
   // Of H * C columns. Unless `kept`, every chunk uses the same memory.
@@ -174,8 +174,8 @@ ForwardResults run_forward(const Tensor& query, const OptionalTensor& key, const
                            const Tensors& score_biases, int64_t num_heads, Needs needs) {
   STD_TORCH_CHECK(gate_weight || !gate_bias, "`gate_bias` must be None when `gate_weight` is, got a tensor");
   Problem problem(query, key.value_or(query), key_weight, num_heads);
-  problem.add_biases("score_masks", score_masks);
-  problem.add_biases("score_biases", score_biases);
+  problem.biases.add("score_masks", score_masks);
+  problem.biases.add("score_biases", score_biases);
   Attention& attention = problem.attention;
   const int64_t queries = attention.queries;
   const int64_t keys = attention.keys;
@@ -189,7 +189,7 @@ ForwardResults run_forward(const Tensor& query, const OptionalTensor& key, const
                          pass.heads(keys, training),    gate_weight ? pass.heads(queries, training) : Activation(),
                          pass.heads(queries, training), {}};
   if (training) {
-    Tensor softmax = allocate(query, problem.shape({num_heads, queries, 2}), acc_dtype(attention.dtype));
+    Tensor softmax = allocate(query, problem.biases.shape({num_heads, queries, 2}), acc_dtype(attention.dtype));
     saved.softmax = {problem.is_empty() ? torch::stable::zero_(softmax) : softmax, num_heads * queries};
     saved.gated = gate_weight && keeps_ungated() ? pass.heads(queries) : Activation();
   }
@@ -228,8 +228,8 @@ BackwardResults run_backward(const Tensor& query, const OptionalTensor& key, con
                              const Tensor& attended, const Tensor& softmax, const Tensor& grad_out, int64_t num_heads,
                              Needs needs) {
   Problem problem(query, key.value_or(query), key_weight, num_heads);
-  problem.add_biases("score_masks", score_masks);
-  problem.add_biases("score_biases", score_biases);
+  problem.biases.add("score_masks", score_masks);
+  problem.biases.add("score_biases", score_biases);
   Attention& attention = problem.attention;
   const int64_t queries = attention.queries;
   const int64_t keys = attention.keys;
@@ -255,9 +255,9 @@ BackwardResults run_backward(const Tensor& query, const OptionalTensor& key, con
   const LinearGradient value_layer(value_weight, needs[kValueWeight], needs[kValueBias], sum_dtype);
   const LinearGradient gate_layer(gate_weight, needs[kGateWeight], needs[kGateBias], sum_dtype);
   const LinearGradient out_layer(out_weight, needs[kOutWeight], needs[kOutBias], sum_dtype);
-  const Tensors d_masks = needs[kScoreMasks] ? problem.start_bias_gradients(score_masks, 0) : Tensors();
+  const Tensors d_masks = needs[kScoreMasks] ? problem.biases.start_gradients(score_masks, 0) : Tensors();
   const Tensors d_biases =
-      needs[kScoreBiases] ? problem.start_bias_gradients(score_biases, score_masks.size()) : Tensors();
+      needs[kScoreBiases] ? problem.biases.start_gradients(score_biases, score_masks.size()) : Tensors();
   const Activation d_query = needs[kQuery] ? pass.whole(queries, query.sizes().back(), dtype) : Activation();
   const Activation d_key = key && needs[kKey] ? pass.whole(keys, key->sizes().back(), dtype) : Activation();
   const Activation& d_source = key ? d_key : d_query;

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.ops._attention import broadcasts
 from fusedops.ops._builtin import builtin
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops.gate_attention import formula
@@ -184,11 +185,6 @@ def _checked(name: str, given: Tensor | None, query: Tensor, *ellipsis: str, **s
     if tensor.dtype != query.dtype and not torch.is_autocast_enabled(query.device.type):
         raise TypeError(f"fused_gate_attention: {name} must have query's dtype {query.dtype}, got {tensor.dtype}")
     return tensor
-
-
-def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and not any(size != 1 and size != full for size, full in pairs)
 
 
 def _checked_bias(name: str, given: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:

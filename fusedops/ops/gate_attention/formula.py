@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fusedops.ops._attention import attention_weights
 
 
 def gate_attention(
@@ -43,10 +44,4 @@ def split_heads(x: Tensor, num_heads: int) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor]) -> Tensor:
     """From q [..., H, R, C], already scaled, and k and v [..., H, K, C], to [..., R, H, C]."""
-    scores = q @ k.transpose(-1, -2)
-    for bias in biases:
-        scores = scores + (torch.where(bias, 0.0, -math.inf).to(scores.dtype) if bias.dtype == torch.bool else bias)
-    # A row with no visible key attends to nothing. It is cleared before the softmax too, so no NaN meets a gradient.
-    blind = (scores == -math.inf).all(-1, keepdim=True)
-    attention = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
-    return (attention.to(v.dtype) @ v).transpose(-2, -3)
+    return (attention_weights(q, k, biases).to(v.dtype) @ v).transpose(-2, -3)

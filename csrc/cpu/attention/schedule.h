@@ -12,10 +12,9 @@
 #include <fusedops/detail/cpu/threads.h>
 #include <fusedops/detail/shared/matrix.h>
 
-#include "cpu/gate_attention/tiles.h"
-#include "ops/gate_attention/kernels.h"
+#include "cpu/attention/tiles.h"
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 
 // Some queries of one head of one row, against some of its keys.
 struct Task {
@@ -43,8 +42,7 @@ class Schedule {
 
   int teams;
   int members;              // in each team; 1 in the forward
-  int64_t parts;            // above 1 only where whole heads would leave teams idle
-  std::vector<Task> tasks;  // [parts, heads of all rows], with all keys; sharers of a pair bias's slice are together
+  std::vector<Task> tasks;  // with all keys; a head is cut into parts only where whole ones would leave teams idle
 
  private:
   // Cuts heads into parts until there are about `most_tasks`.
@@ -57,20 +55,17 @@ int64_t forward_span(const Attention& attention, int workers);
 // How many rows one schedule of the backward may take.
 int64_t backward_wave_rows(const Attention& attention);
 
-// [count, C]: one head's share of an array of [rows, length, H, C], from position `first` on.
-inline Matrix head_of(const Attention& attention, const void* array, int64_t length, const Task& task, int64_t first,
-                      int64_t count) {
-  const int64_t stride = attention.heads * attention.width;
-  const Matrix all = {const_cast<void*>(array), attention.dtype, attention.rows * length, stride, stride};
-  return all.block(task.row * length + first, task.head * attention.width, count, attention.width);
+inline Matrix query_side(const Heads& array, const Task& task, cpu::Range queries) {
+  return array(task.row, task.head).row_range(queries.begin, queries.size());
 }
 
-inline Matrix query_side(const Attention& attention, const void* array, const Task& task, cpu::Range queries) {
-  return head_of(attention, array, attention.queries, task, queries.begin, queries.size());
+inline Matrix key_side(const Attention& attention, const Heads& array, const Task& task) {
+  return array(task.row, task.head / attention.group).row_range(task.keys.begin, task.keys.size());
 }
 
-inline Matrix key_side(const Attention& attention, const void* array, const Task& task) {
-  return head_of(attention, array, attention.keys, task, task.keys.begin, task.keys.size());
+// The row of the softmax's statistics, or with `first_row` that of the dropout mask, for a query of a task.
+inline int64_t score_row(const Attention& attention, const Task& task, int64_t query, int64_t first_row = 0) {
+  return ((first_row + task.row) * attention.heads + task.head) * attention.queries + query;
 }
 
 // Lists the memory of a task's head that comes after a block of queries. One head's share of an array is a line or two
@@ -83,25 +78,25 @@ class Upcoming {
     list.clear();
   }
 
-  // The next block, whichever task it is in. Like the others, it skips an array that is null.
-  void queries_of(const void* array) const {
+  // The next block, whichever task it is in. Like the others, it skips an array that is absent.
+  void queries_of(const Heads& array) const {
     const bool last = queries_.end == task_.queries.end;
     if (const Task* task = last ? next_ : &task_) {
       const int64_t first = last ? task->queries.begin : queries_.end;
-      list_.add(query_side(attention_, array, *task, {first, std::min(first + kQueryBlock, task->queries.end)}));
+      list_.add(query_side(array, *task, {first, std::min(first + kQueryBlock, task->queries.end)}));
     }
   }
 
   // This block's turn of the keys that the next task reads, or that this one writes at its end.
-  void next_keys_of(const void* array) const {
+  void next_keys_of(const Heads& array) const {
     if (next_) {
       add_keys(array, *next_);
     }
   }
-  void own_keys_of(const void* array) const { add_keys(array, task_); }
+  void own_keys_of(const Heads& array) const { add_keys(array, task_); }
 
  private:
-  void add_keys(const void* array, const Task& task) const {
+  void add_keys(const Heads& array, const Task& task) const {
     list_.add(key_side(attention_, array, task), (queries_.begin - task_.queries.begin) / kQueryBlock,
               ceil_div(task_.queries.size(), kQueryBlock));
   }
@@ -116,8 +111,7 @@ class Upcoming {
 // The pairs of max and 1 / sum, from a query on.
 template <typename T>
 T* softmax_of(const Attention& attention, const Task& task, int64_t query) {
-  return static_cast<T*>(attention.softmax) +
-         2 * ((task.row * attention.heads + task.head) * attention.queries + query);
+  return static_cast<T*>(attention.softmax) + 2 * score_row(attention, task, query);
 }
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

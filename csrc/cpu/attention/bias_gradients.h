@@ -8,10 +8,10 @@
 
 #include <memory>
 
-#include "cpu/gate_attention/schedule.h"
-#include "cpu/gate_attention/tiles.h"
+#include "cpu/attention/schedule.h"
+#include "cpu/attention/tiles.h"
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 
 template <typename T>
 class BiasGradients {
@@ -40,4 +40,4 @@ class BiasGradients {
   std::vector<Copy> copies_;
 };
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

@@ -1,8 +1,8 @@
-#include "cpu/gate_attention/schedule.h"
+#include "cpu/attention/schedule.h"
 
 #include <numeric>
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 namespace {
 
 // Multiply-adds worth waking a thread for: a few microseconds.
@@ -14,12 +14,6 @@ constexpr int64_t kHeadCost = 1 << 12;
 constexpr int64_t kTasksPerWorker = 8;
 // Each share of the queries packs the keys again, which fewer queries would not repay.
 constexpr int64_t kFewestQueries = 16;
-// One thread's share of a chunk's projections. In inference they are written, read and dropped while still in the
-// last-level cache. Training stores them anyway, and gains more from the threads meeting less often.
-constexpr int64_t kInferenceChunkBytes = 2 << 20;
-constexpr int64_t kTrainingChunkBytes = 8 << 20;
-// A chunk outgrows two threads' shares only where it is still this small a fraction of all the rows.
-constexpr int64_t kFewestLargeChunks = 8;
 // What all threads together hold of their heads, unless two whole heads take more or the spans would be too short.
 constexpr int64_t kForwardBytes = 8 << 20;
 constexpr int64_t kBackwardBytes = 16 << 20;
@@ -28,12 +22,14 @@ constexpr int64_t kFewestMemberKeys = 128;
 
 int64_t head_count(const Attention& attention) { return attention.rows * attention.heads; }
 
+int64_t widths(const Attention& attention) { return attention.width() + attention.value_width(); }
+
 int64_t acc_bytes(const Attention& attention) { return size_of(acc_dtype(attention.dtype)); }
 
 int64_t score_bytes(const Attention& attention) { return attention.queries * attention.keys * acc_bytes(attention); }
 
 int worker_count(const Attention& attention) {
-  const int64_t head_cost = attention.queries * attention.keys * (2 * attention.width + kScoreCost) + kHeadCost;
+  const int64_t head_cost = attention.queries * attention.keys * (widths(attention) + kScoreCost) + kHeadCost;
   return cpu::worker_count(head_count(attention) * head_cost, kGrain);
 }
 
@@ -88,6 +84,25 @@ int team_size(int workers, int wanted, int most) {
   return members;
 }
 
+// The first query of each part, and then R. The parts hold about as many visible scores each, and none is empty.
+std::vector<int64_t> cut_queries(const Attention& attention, int64_t parts) {
+  const auto scores_before = [&](int64_t query) {
+    const double triangle = attention.causal ? std::min(query, attention.keys) : 0;
+    return triangle * triangle / 2 + (query - triangle) * attention.keys;
+  };
+  const int64_t units = ceil_div(attention.queries, kFewestQueries);
+  std::vector<int64_t> cuts = {0};
+  for (int64_t part = 1, unit = 1; part < parts; ++part, ++unit) {
+    const double wanted = scores_before(attention.queries) * part / parts;
+    while (units - unit > parts - part && scores_before(unit * kFewestQueries + kFewestQueries / 2) < wanted) {
+      ++unit;
+    }
+    cuts.push_back(unit * kFewestQueries);
+  }
+  cuts.push_back(attention.queries);
+  return cuts;
+}
+
 }  // namespace
 
 Schedule Schedule::forward(const Attention& attention) {
@@ -98,24 +113,38 @@ Schedule Schedule::forward(const Attention& attention) {
 Schedule Schedule::backward(const Attention& attention) {
   // A team holds k twice, v, d_k, d_v and two blocks of scores, and may need a copy of a gradient's slice.
   const int64_t channel_bytes = attention.keys * acc_bytes(attention);
-  const int64_t team_bytes =
-      (5 * attention.width + 2 * kQueryBlock) * channel_bytes + shared_gradients(attention) * score_bytes(attention);
+  const int64_t team_bytes = (widths(attention) * 2 + attention.width() + 2 * kQueryBlock) * channel_bytes +
+                             shared_gradients(attention) * score_bytes(attention);
   const int workers = worker_count(attention);
   const int64_t most_teams = std::max<int64_t>(kBackwardBytes / team_bytes, 2);
   const int64_t most_members = std::clamp<int64_t>(attention.keys / kFewestMemberKeys, 1, workers);
   const int members = team_size(workers, int(ceil_div(workers, most_teams)), int(most_members));
   const int teams = workers / members;
   // Each part of a head keeps a d_k and a d_v of its own.
-  const int64_t affordable = std::max(kBackwardBytes / (2 * attention.width * channel_bytes), 2 * kTasksPerWorker);
+  const int64_t affordable = std::max(kBackwardBytes / (widths(attention) * channel_bytes), 2 * kTasksPerWorker);
   return {attention, teams, members, std::clamp<int64_t>(affordable, teams, kTasksPerWorker * teams)};
 }
 
 Schedule::Schedule(const Attention& attention, int most_teams, int members, int64_t most_tasks) : members(members) {
   const int64_t heads = head_count(attention);
-  parts = std::min({most_teams / std::gcd<int64_t>(heads, most_teams), ceil_div(most_tasks, heads),
-                    ceil_div(attention.queries, kFewestQueries)});
+  const int64_t parts = std::min({most_teams / std::gcd<int64_t>(heads, most_teams), ceil_div(most_tasks, heads),
+                                  ceil_div(attention.queries, kFewestQueries)});
   teams = int(std::min<int64_t>(most_teams, heads * parts));
 
+  tasks.reserve(heads * parts);
+  const std::vector<int64_t> cuts = cut_queries(attention, parts);
+  const auto add_task = [&](int64_t index, int64_t part) {
+    tasks.push_back(
+        {index / attention.heads, index % attention.heads, {cuts[part], cuts[part + 1]}, {0, attention.keys}});
+  };
+  // Where a mask makes the parts of a head unequal, a team does best with whole heads, and whole groups of them.
+  if (attention.skips_hidden && shared_gradients(attention) == 0) {
+    for (int64_t task = 0; task < heads * parts; ++task) {
+      add_task(task / parts, task % parts);
+    }
+    return;
+  }
+  // Otherwise the sharers of a pair bias's slice come together.
   const Strides* shared = most_shared_strides(attention);
   std::vector<std::pair<int64_t, int64_t>> order(heads);
   for (int64_t index = 0; index < heads; ++index) {
@@ -125,17 +154,15 @@ Schedule::Schedule(const Attention& attention, int most_teams, int members, int6
   if (shared) {
     std::sort(order.begin(), order.end());
   }
-  tasks.reserve(heads * parts);
   for (int64_t part = 0; part < parts; ++part) {
-    const cpu::Range queries = cpu::share(attention.queries, part, parts, kFewestQueries);
     for (const auto& [offset, index] : order) {
-      tasks.push_back({index / attention.heads, index % attention.heads, queries, {0, attention.keys}});
+      add_task(index, part);
     }
   }
 }
 
 int64_t forward_span(const Attention& attention, int workers) {
-  const int64_t block_bytes = 2 * kKeyBlock * attention.width * acc_bytes(attention);
+  const int64_t block_bytes = kKeyBlock * widths(attention) * acc_bytes(attention);
   return std::min(attention.keys, std::max<int64_t>(kForwardBytes / (workers * block_bytes), 1) * kKeyBlock);
 }
 
@@ -145,10 +172,4 @@ int64_t backward_wave_rows(const Attention& attention) {
   return shared_gradients(attention) > 1 ? even_chunk(attention.rows, row_bytes, kBackwardBytes) : attention.rows;
 }
 
-int64_t chunk_rows(int64_t rows, int64_t row_bytes, bool training) {
-  const int64_t share = training ? kTrainingChunkBytes : kInferenceChunkBytes;
-  const int64_t most = std::max(2 * share, rows * row_bytes / kFewestLargeChunks);
-  return even_chunk(rows, row_bytes, std::min(share * cpu::thread_count(), most));
-}
-
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

@@ -1,10 +1,13 @@
-// The forward of ops/gate_attention/kernels.h: for each block of queries, an online softmax over blocks of keys.
+// The forward of ops/attention/kernels.h: for each block of queries, an online softmax over blocks of keys.
 // The softmax and every sum are in float, or double for float64.
+#include <fusedops/detail/cpu/dropout_mask.h>
+
 #include <optional>
 
-#include "cpu/gate_attention/scores.h"
+#include "cpu/attention/few_queries.h"
+#include "cpu/attention/scores.h"
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 namespace {
 
 // Where the keys come in spans, this many queries go through each before the next, which repays packing it again.
@@ -19,12 +22,13 @@ class ForwardWorker {
         span_(span),
         group_(span < attention.keys ? kSpanQueries : attention.queries),
         scores_(attention, span),
-        v_(scores_.narrow() ? 0 : span, width_stride<T>(attention.width), scores_.paired()),
+        v_(scores_.narrow() ? 0 : span, width_stride<T>(attention, attention.value_width()), scores_.paired()),
         narrow_v_(scores_.narrow() ? span : 0),
         block_(kQueryBlock, key_stride<T>(std::min(span, kKeyBlock))),
-        out_(kQueryBlock, width_stride<T>(attention.width)),
+        out_(kQueryBlock, width_stride<T>(attention, attention.value_width())),
         gate_(kQueryBlock, out_.stride),
-        parked_(span < attention.keys ? kSpanQueries * (out_.stride + 2) : 0) {
+        parked_(span < attention.keys ? kSpanQueries * (out_.stride + 2) : 0),
+        mask_(attention.dropout, kKeyBlock) {
     clear_all(scores_, v_, narrow_v_, block_, gate_);
   }
 
@@ -63,14 +67,17 @@ class ForwardWorker {
       const Range queries = {query, std::min(query + kQueryBlock, task.queries.end)};
       scores_.start_queries(task, queries);
       const Upcoming upcoming(attention_, task, next ? &*next : nullptr, queries, lookahead_);
-      for (const void* array : {attention_.q, attention_.gate, static_cast<const void*>(attention_.out)}) {
-        upcoming.queries_of(array);
+      for (const Heads* array : {&attention_.q, &attention_.gate, &attention_.out}) {
+        upcoming.queries_of(*array);
       }
       upcoming.next_keys_of(attention_.k);
       upcoming.next_keys_of(attention_.v);
       task.keys.begin == 0 ? start_sums() : resume_sums(query - task.queries.begin);
       for (int64_t key = 0; key < task.keys.size(); key += kKeyBlock) {
-        const Range keys = {key, std::min(key + kKeyBlock, task.keys.size())};
+        const Range keys = scores_.visible(queries, {key, std::min(key + kKeyBlock, task.keys.size())});
+        if (keys.size() == 0) {
+          continue;
+        }
         const bool begun = task.keys.begin + key > 0;
         if (scores_.narrow()) {
           score_narrow(queries, keys);
@@ -80,6 +87,9 @@ class ForwardWorker {
           score(queries, keys);
           raise_maxima(queries.size(), begun);
           exponentiate(queries.size(), keys);
+          if (attention_.dropout.seed) {
+            drop(task, queries, keys);
+          }
           add_weighted<T>(queries.size(), keys, {block_[0], block_.stride}, v_, out_, lookahead_);
         }
         for (int64_t row = 0; row < kQueryBlock; row += kLanes<T>) {
@@ -175,6 +185,17 @@ class ForwardWorker {
     }
   }
 
+  __attribute__((noinline)) void drop(const Task& task, Range queries, Range keys) const {
+    const int64_t first = score_row(attention_, task, queries.begin, attention_.first_row);
+    for (int64_t row = 0; row < queries.size(); ++row) {
+      const auto factors = mask_.draw(first + row, task.keys.begin + keys.begin, keys.size());
+      T* const weights = block_[row];
+      for (int64_t key = 0; key < keys.size(); key += kLanes<T>) {
+        store(weights + key, load(weights + key) * factors[key]);
+      }
+    }
+  }
+
   // exponentiate and the product with the values, in one sweep.
   __attribute__((noinline)) void attend_narrow(int64_t rows, Range keys) {
     const T* const v = narrow_v_.data() + keys.begin * kNarrowWidth<T>;
@@ -202,14 +223,14 @@ class ForwardWorker {
     }
     scale_rows(out_, rows, [&](int64_t row) { return sum_[row]; });
     if (attention_.gate) {
-      gate_.fill_from(query_side(attention_, attention_.gate, task, queries));
+      gate_.fill_from(query_side(attention_.gate, task, queries));
       T* const out = out_[0];
       const T* const gate = gate_[0];
       for_each_padded_bundle<T>(rows * out_.stride, [&](int64_t index, auto count) {
         store(out + index, load(out + index, count) * sigmoid(load(gate + index, count)));
       });
     }
-    out_.copy_to(query_side(attention_, attention_.out, task, queries));
+    out_.copy_to(query_side(attention_.out, task, queries));
     if (attention_.softmax) {
       T* const softmax = softmax_of<T>(attention_, task, queries.begin);
       for (int64_t row = 0; row < rows; ++row) {
@@ -228,7 +249,8 @@ class ForwardWorker {
   const Buffer<T> block_;
   const Buffer<T> out_;
   const Buffer<T> gate_;
-  const Scratch<T> parked_;         // max_, sum_ and out_ of a group's blocks, between spans
+  const Scratch<T> parked_;  // max_, sum_ and out_ of a group's blocks, between spans
+  const DropoutMask<T> mask_;
   Vec<T> lanes_[kQueryBlock] = {};  // for each query, a maximum or sum that is still spread over lanes
   T max_[kQueryBlock];
   T sum_[kQueryBlock];
@@ -237,11 +259,10 @@ class ForwardWorker {
 
 }  // namespace
 
-bool keeps_ungated() { return false; }
-
-int64_t forward_workspace_bytes(const Attention&) { return 0; }
-
-void forward(const Attention& attention, void*, void*) {
+void forward(const Attention& attention) {
+  if (has_few_queries(attention)) {
+    return forward_few_queries(attention);
+  }
   const Schedule schedule = Schedule::forward(attention);
   const int64_t span = forward_span(attention, schedule.teams);
   parallel_workers(schedule.teams, [&](int worker) {
@@ -255,4 +276,4 @@ void forward(const Attention& attention, void*, void*) {
   });
 }
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

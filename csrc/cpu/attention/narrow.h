@@ -4,9 +4,9 @@
 // empty. So a query's channels stay in registers, one to each, and sweep over the keys.
 #pragma once
 
-#include "cpu/gate_attention/tiles.h"
+#include "cpu/attention/tiles.h"
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 
 template <typename T>
 static constexpr int kNarrowWidth = kLanes<T> / 2;
@@ -93,4 +93,4 @@ class NarrowSum {
   Vec<T> sums_[kNarrowWidth<T>] = {};
 };
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

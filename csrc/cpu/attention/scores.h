@@ -1,13 +1,12 @@
 // The scores of one head, a block at a time. Both passes get them here, and so get the same bits.
 #pragma once
 
-#include <cmath>
+#include "cpu/attention/bias_slice.h"
+#include "cpu/attention/narrow.h"
+#include "cpu/attention/products.h"
+#include "cpu/attention/schedule.h"
 
-#include "cpu/gate_attention/narrow.h"
-#include "cpu/gate_attention/products.h"
-#include "cpu/gate_attention/schedule.h"
-
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 
 // The scores of one query of a narrow head, against some vectors of keys from `key` on.
 template <typename T>
@@ -35,6 +34,9 @@ class Scores {
   void start_task(const Task& task);
   void start_queries(const Task& task, Range queries);
 
+  // What is left of a block of keys, without those at either end that none of the queries sees. It may be empty.
+  Range visible(Range queries, Range keys) const;
+
   // [kQueryBlock, C], already scaled.
   const Buffer<T>& q() const { return q_; }
   T scale() const { return scale_; }
@@ -53,7 +55,8 @@ class Scores {
       });
       epilogue(row, col, tile);
     };
-    const ScoreProduct<T> product = k_transposed_.after(paired() ? q_pairs_ : q_, attention_.width, keys.begin, scale_);
+    const ScoreProduct<T> product =
+        k_transposed_.after(paired() ? q_pairs_ : q_, attention_.width(), keys.begin, scale_);
     for_each_score_tile(queries.size(), keys.size(), product, add_biases);
   }
 
@@ -68,6 +71,8 @@ class Scores {
   }
 
  private:
+  bool hides(Range queries, Range keys) const;
+
   const Attention& attention_;
   const bool narrow_;
   const T scale_;
@@ -77,9 +82,9 @@ class Scores {
   const NarrowHead<T> narrow_k_;
   const Buffer<T> key_bias_;  // the sum of the biases that all queries share
   const Buffer<T> no_bias_;
+  int64_t first_key_ = 0;
   int pair_count_ = 0;
-  const Bias* pairs_[kMaxBiases];
-  int64_t pair_offsets_[kMaxBiases];
+  BiasSlice pairs_[kMaxBiases];
 };
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

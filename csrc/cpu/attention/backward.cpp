@@ -1,11 +1,11 @@
-// The backward of ops/gate_attention/kernels.h, spread over threads. backward_worker.h has the arithmetic.
+// The backward of ops/attention/kernels.h, spread over threads. backward_worker.h has the arithmetic.
 #include <deque>
 
 #include <fusedops/detail/cpu/team.h>
 
-#include "cpu/gate_attention/backward_worker.h"
+#include "cpu/attention/backward_worker.h"
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 namespace {
 
 template <typename Body>
@@ -26,18 +26,18 @@ template <typename T>
 class Team {
  public:
   // Any member may have to stand in for another, so the memory of all belongs to the calling thread.
-  Team(const Attention& attention, const Gradients& grads, const BiasGradients<T>& bias_grads, const Schedule& schedule,
-       int team, T* partial_sums)
+  Team(const Attention& attention, const Gradients& grads, const BiasGradients<T>& bias_grads,
+       const KeyGradients<T>& key_grads, const Schedule& schedule, int team)
       : attention_(attention),
         grads_(grads),
         schedule_(schedule),
-        stride_(width_stride<T>(attention.width)),
+        stride_(width_stride<T>(attention, attention.width())),
         dots_(2 * schedule.members * kQueryBlock),
         d_q_terms_(2 * schedule.members * kQueryBlock * stride_),
         progress_(schedule.members) {
     for_each_block(schedule, team, [&](const QueryBlock& block) { blocks_.push_back(block); });
     for (int member = 0; member < schedule.members; ++member) {
-      workers_.emplace_back(attention, grads, bias_grads, schedule, member, partial_sums);
+      workers_.emplace_back(attention, grads, bias_grads, key_grads, schedule, member);
     }
   }
 
@@ -84,8 +84,8 @@ class Team {
     for (int other = 1; other < schedule_.members; ++other) {
       add_row(d_q_term(block, other) + rows.begin * stride_, total, rows.size() * stride_);
     }
-    const Matrix d_q = query_side(attention_, grads_.q, schedule_.tasks[blocks_[block].task_index], queries);
-    copy_matrix(Matrix::of(total, rows.size(), attention_.width, stride_), d_q.row_range(rows.begin, rows.size()));
+    const Matrix d_q = query_side(grads_.q, schedule_.tasks[blocks_[block].task_index], queries);
+    copy_matrix(Matrix::of(total, rows.size(), attention_.width(), stride_), d_q.row_range(rows.begin, rows.size()));
   }
 
   const Attention& attention_;
@@ -99,79 +99,43 @@ class Team {
   std::deque<BackwardWorker<T>> workers_;
 };
 
-// Adds up, in order, the d_k and d_v that the parts of each head have left.
-template <typename T>
-void merge_parts(const Attention& attention, const Gradients& grads, const Schedule& schedule, T* partial_sums) {
-  const int64_t heads = attention.rows * attention.heads;
-  parallel_for(heads * schedule.members, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      const int64_t head = index / schedule.members;
-      const Range keys = schedule.keys_of(int(index % schedule.members));
-      const auto total = KeySums<T>::of_task(attention, partial_sums, head, keys.begin);
-      for (int64_t part = 1; part < schedule.parts; ++part) {
-        const auto sums = KeySums<T>::of_task(attention, partial_sums, part * heads + head, keys.begin);
-        for (int64_t row = 0; row < 2 * attention.width; ++row) {
-          add_row(sums.rows[row], total.rows[row], keys.size());
-        }
-      }
-      total.store(attention, grads, schedule.tasks[head].with_keys(keys));
-    }
-  });
-}
-
 template <typename T>
 void backward_as(const Attention& attention, const Gradients& grads) {
   const Schedule schedule = Schedule::backward(attention);
   const BiasGradients<T> bias_grads(attention, schedule);
-  const int64_t sums_size = KeySums<T>::size(attention.width, attention.keys);
-  const Scratch<T> partial_sums(schedule.parts > 1 ? int64_t(schedule.tasks.size()) * sums_size : 0);
+  const KeyGradients<T> key_grads(attention, schedule);
   if (schedule.members == 1) {
     parallel_workers(schedule.teams, [&](int team) {
-      BackwardWorker<T> worker(attention, grads, bias_grads, schedule, 0, partial_sums.data());
+      BackwardWorker<T> worker(attention, grads, bias_grads, key_grads, schedule, 0);
       worker.clear();
       for_each_block(schedule, team, [&](const QueryBlock& block) { worker.run_alone(block); });
     });
   } else {
     std::deque<Team<T>> teams;
     for (int team = 0; team < schedule.teams; ++team) {
-      teams.emplace_back(attention, grads, bias_grads, schedule, team, partial_sums.data());
+      teams.emplace_back(attention, grads, bias_grads, key_grads, schedule, team);
     }
     parallel_workers(schedule.teams * schedule.members,
                      [&](int worker) { teams[worker / schedule.members].join(worker % schedule.members); });
   }
   bias_grads.merge_copies();
-  if (schedule.parts > 1) {
-    merge_parts(attention, grads, schedule, partial_sums.data());
-  }
+  key_grads.merge_parts(grads);
 }
 
 // Moves on past the rows that `attention` has.
 void skip_rows(Attention& attention, Gradients& grads) {
-  const auto skip = [&](auto*& array, int64_t head_bytes) {
-    const int64_t bytes = attention.rows * attention.heads * head_bytes;
-    array = array ? static_cast<char*>(const_cast<void*>(array)) + bytes : nullptr;
-  };
-  const int64_t query_bytes = attention.queries * attention.width * size_of(attention.dtype);
-  const int64_t key_bytes = attention.keys * attention.width * size_of(attention.dtype);
-  for (const void** array : {&attention.q, &attention.gate}) {
-    skip(*array, query_bytes);
+  for (Heads* array : {&attention.q, &attention.k, &attention.v, &attention.gate, &attention.out, &grads.out, &grads.q,
+                       &grads.k, &grads.v, &grads.gate}) {
+    array->first = (*array)(attention.rows, 0);
   }
-  for (void** array : {&attention.out, &grads.out, &grads.q, &grads.gate}) {
-    skip(*array, query_bytes);
-  }
-  skip(attention.k, key_bytes);
-  skip(attention.v, key_bytes);
-  skip(grads.k, key_bytes);
-  skip(grads.v, key_bytes);
-  skip(attention.softmax, 2 * attention.queries * size_of(acc_dtype(attention.dtype)));
+  const int64_t statistics = 2 * attention.rows * attention.heads * attention.queries;
+  attention.softmax = static_cast<char*>(attention.softmax) + statistics * size_of(acc_dtype(attention.dtype));
   attention.first_row += attention.rows;
 }
 
 }  // namespace
 
-int64_t backward_workspace_bytes(const Attention&) { return 0; }
-
-void backward(const Attention& attention, const Gradients& grads, void*) {
+void backward(const Attention& attention, const Gradients& grads) {
   const int64_t wave_rows = backward_wave_rows(attention);
   Attention wave = attention;
   Gradients wave_grads = grads;
@@ -182,4 +146,4 @@ void backward(const Attention& attention, const Gradients& grads, void*) {
   }
 }
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

@@ -1,8 +1,8 @@
-#include "cpu/gate_attention/bias_gradients.h"
+#include "cpu/attention/bias_gradients.h"
 
 #include <unordered_map>
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 namespace {
 
 constexpr int64_t kMergeGrain = 1 << 14;
@@ -85,4 +85,4 @@ void BiasGradients<T>::merge_copies() const {
 template class BiasGradients<float>;
 template class BiasGradients<double>;
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

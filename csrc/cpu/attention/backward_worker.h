@@ -1,43 +1,21 @@
-// One thread's part in the backward. With e = exp(s - max) and g = d_out * sigmoid(gate) / sum:
+// One thread's part in the backward. With e = exp(s - max), dropout's factors f, and g = d_out * sigmoid(gate) / sum:
 //   d_gate   = d_out * out * (1 - sigmoid(gate))
-//   d_p      = g @ v^T
+//   d_p      = f * (g @ v^T)
 //   d_s      = e * (d_p - mean),  mean[i] = (sum over j of e[i, j] * d_p[i, j]) / sum[i]
-//   d_v      = e^T @ g,   d_k = d_s^T @ q / sqrt(C),   d_q = d_s @ k / sqrt(C)
+//   d_v      = (e * f)^T @ g,   d_k = scale * d_s^T @ q,   d_q = scale * d_s @ k
 //
 // `mean` also equals d_out . out / sum, but only this form cancels d_p exactly where one key takes all the attention.
-// So a block of queries keeps e and d_p for all the worker's keys, and goes over them twice.
+// So a block of queries keeps e and d_p for all the worker's keys, and goes over them twice. Between the sweeps, the
+// sign of e says whether it was dropped.
 #pragma once
 
-#include "cpu/gate_attention/bias_gradients.h"
-#include "cpu/gate_attention/scores.h"
+#include <fusedops/detail/cpu/dropout_mask.h>
 
-namespace fusedops::gate_attention {
+#include "cpu/attention/bias_gradients.h"
+#include "cpu/attention/key_gradients.h"
+#include "cpu/attention/scores.h"
 
-// d_k^T and d_v^T of a task, one above the other.
-template <typename T>
-struct KeySums {
-  Rows<T> rows;
-  int64_t width;
-
-  static int64_t size(int64_t width, int64_t keys) { return 2 * width * key_stride<T>(keys); }
-
-  // Within an array that has them for all the keys of every task, from `key` on.
-  static KeySums of_task(const Attention& attention, T* all, int64_t task, int64_t key = 0) {
-    return {{all + task * size(attention.width, attention.keys) + key, key_stride<T>(attention.keys)}, attention.width};
-  }
-
-  T* k() const { return rows[0]; }
-  T* v() const { return rows[width]; }
-
-  void store(const Attention& attention, const Gradients& grads, const Task& task) const {
-    for (const auto& [sums, grad] : {std::pair(k(), grads.k), std::pair(v(), grads.v)}) {
-      if (grad) {
-        copy_matrix(Matrix::of(sums, width, task.keys.size(), rows.stride).transposed(),
-                    key_side(attention, grad, task));
-      }
-    }
-  }
-};
+namespace fusedops::attention {
 
 // Some queries of a task, at most kQueryBlock.
 struct QueryBlock {
@@ -50,28 +28,28 @@ struct QueryBlock {
 template <typename T>
 class BackwardWorker {
  public:
-  // Where tasks share a head, each leaves its KeySums in `partial_sums`, which is otherwise null.
   BackwardWorker(const Attention& attention, const Gradients& grads, const BiasGradients<T>& bias_grads,
-                 const Schedule& schedule, int member, T* partial_sums)
+                 const KeyGradients<T>& key_grads, const Schedule& schedule, int member)
       : attention_(attention),
         grads_(grads),
         bias_grads_(bias_grads),
+        key_grads_(key_grads),
         schedule_(schedule),
         member_(member),
         span_(schedule.keys_of(member)),
-        partial_sums_(partial_sums),
         needs_d_scores_(grads.q || grads.k || !bias_grads.empty()),
         scores_(attention, span_.size()),
-        k_(scores_.narrow() ? 0 : span_.size(), width_stride<T>(attention.width), scores_.paired()),
-        v_transposed_(scores_.narrow() ? 0 : attention.width, key_stride<T>(span_.size()), scores_.paired()),
+        k_(scores_.narrow() ? 0 : span_.size(), scores_.q().stride, scores_.paired()),
+        v_transposed_(scores_.narrow() ? 0 : attention.value_width(), key_stride<T>(span_.size()), scores_.paired()),
         narrow_v_(scores_.narrow() ? span_.size() : 0),
         weights_(kQueryBlock, key_stride<T>(span_.size())),
         d_scores_(kQueryBlock, weights_.stride),
-        g_(kQueryBlock, width_stride<T>(attention.width)),
+        g_(kQueryBlock, width_stride<T>(attention, attention.value_width())),
         g_pairs_(scores_.paired() ? kQueryBlock : 0, g_.stride),
         gate_(kQueryBlock, g_.stride),
-        result_(kQueryBlock, g_.stride),
-        own_sums_(partial_sums ? 0 : KeySums<T>::size(attention.width, span_.size())) {}
+        result_(kQueryBlock, scores_.q().stride),
+        own_sums_(key_grads.any_whole() ? KeySums<T>::size(attention, span_.size()) : 0),
+        mask_(attention.dropout, kKeyBlock) {}
 
   // Call it first, on the thread that will do the work.
   void clear() const {
@@ -91,7 +69,7 @@ class BackwardWorker {
     }
     finish_block();
     if (grads_.q) {
-      result_.copy_to(query_side(attention_, grads_.q, task_, queries_));
+      result_.copy_to(query_side(grads_.q, task_, queries_));
     }
   }
 
@@ -117,9 +95,7 @@ class BackwardWorker {
  private:
   template <typename Body>
   void for_each_key_block(Body body) const {
-    for (int64_t key = 0; key < span_.size(); key += kKeyBlock) {
-      body(Range{key, std::min(key + kKeyBlock, span_.size())});
-    }
+    std::for_each(key_blocks_.begin(), key_blocks_.end(), body);
   }
 
   void start_block(const QueryBlock& block) {
@@ -128,6 +104,13 @@ class BackwardWorker {
       start_task(block.task_index);
     }
     start_queries(task_, queries_);
+    key_blocks_.clear();
+    for (int64_t key = 0; key < span_.size(); key += kKeyBlock) {
+      if (const Range keys = scores_.visible(queries_, {key, std::min(key + kKeyBlock, span_.size())});
+          keys.size() > 0) {
+        key_blocks_.push_back(keys);
+      }
+    }
     const Task next = block.next ? block.next->with_keys(span_) : Task{};
     list_upcoming(Upcoming(attention_, task_, block.next ? &next : nullptr, queries_, lookahead_));
     result_.clear();
@@ -136,8 +119,12 @@ class BackwardWorker {
   void start_task(int64_t index) {
     task_index_ = index;
     task_ = schedule_.tasks[index].with_keys(span_);
-    sums_ = partial_sums_ ? KeySums<T>::of_task(attention_, partial_sums_, index, span_.begin)
-                          : KeySums<T>{{own_sums_.data(), weights_.stride}, attention_.width};
+    run_ = key_grads_.run_of(index);
+    sums_ =
+        run_.is_whole() ? KeySums<T>{attention_, own_sums_.data(), span_.size()} : key_grads_.part(run_, span_.begin);
+    if (attention_.skips_hidden && index == run_.tasks.begin) {
+      sums_.clear(span_.size());
+    }
     scores_.start_task(task_);
     const Matrix v = key_side(attention_, attention_.v, task_);
     scores_.narrow() ? narrow_v_.fill_from(v) : v_transposed_.fill_from(v.transposed());
@@ -150,30 +137,34 @@ class BackwardWorker {
     if (scores_.narrow()) {
       for_each_key_block([&](Range keys) {
         if (grads_.k) {
-          add_key_sums(scores_.q(), d_scores_, keys, sums_.k());
+          add_to_d_k(keys);
         }
         if (grads_.v) {
-          add_key_sums(g_, weights_, keys, sums_.v());
+          add_to_d_v(weights_, keys);
         }
       });
     }
     if (grads_.q) {
       scale_rows(result_, queries_.size(), [scale = scores_.scale()](int64_t) { return scale; });
     }
-    if (!partial_sums_ && queries_.end == task_.queries.end) {
+    if (run_.is_whole() && task_index_ + 1 == run_.tasks.end && queries_.end == task_.queries.end) {
       sums_.store(attention_, grads_, task_);
     }
   }
 
   // Members share the queries, so one of them writes d_gate.
-  void* own_grad_gate() const { return member_ == 0 ? grads_.gate : nullptr; }
+  bool writes_d_gate() const { return member_ == 0 && grads_.gate; }
 
   void list_upcoming(const Upcoming& upcoming) const {
-    const void* const out = own_grad_gate() ? attention_.out : nullptr;
-    for (const void* array :
-         std::initializer_list<const void*>{attention_.q, grads_.out, attention_.gate, out, own_grad_gate(),
-                                            schedule_.members == 1 ? grads_.q : nullptr}) {
-      upcoming.queries_of(array);
+    for (const Heads* array : {&attention_.q, &grads_.out, &attention_.gate}) {
+      upcoming.queries_of(*array);
+    }
+    if (writes_d_gate()) {
+      upcoming.queries_of(attention_.out);
+      upcoming.queries_of(grads_.gate);
+    }
+    if (schedule_.members == 1) {
+      upcoming.queries_of(grads_.q);
     }
     upcoming.next_keys_of(attention_.k);
     upcoming.next_keys_of(attention_.v);
@@ -181,12 +172,20 @@ class BackwardWorker {
     upcoming.own_keys_of(grads_.v);
   }
 
-  // target[C, keys] += left^T @ right
-  void add_key_sums(const Buffer<T>& left, const Buffer<T>& right, Range keys, T* target) {
+  // target[width, keys] += left^T @ right
+  void add_key_sums(const Buffer<T>& left, int64_t width, const Buffer<T>& right, Range keys, Rows<T> target) {
     const int64_t rows = queries_.size();
     const Matrix padded = Matrix::of(right[0] + keys.begin, rows, round_up(keys.size(), kLanes<T>), right.stride);
-    sum_over_queries<T>(left.matrix(rows, attention_.width), padded, scores_.paired(),
-                        {target + keys.begin, sums_.rows.stride}, queries_.begin > task_.queries.begin, lookahead_);
+    const bool begun =
+        attention_.skips_hidden || task_index_ > run_.tasks.begin || queries_.begin > task_.queries.begin;
+    sum_over_queries<T>(left.matrix(rows, width), padded, scores_.paired(), {target.data + keys.begin, target.stride},
+                        begun, lookahead_);
+  }
+
+  void add_to_d_k(Range keys) { add_key_sums(scores_.q(), attention_.width(), d_scores_, keys, sums_.k); }
+
+  void add_to_d_v(const Buffer<T>& kept, Range keys) {
+    add_key_sums(g_, attention_.value_width(), kept, keys, sums_.v);
   }
 
   Range queries_at(Range rows) const { return {queries_.begin + rows.begin, queries_.begin + rows.end}; }
@@ -198,11 +197,12 @@ class BackwardWorker {
         return weigh_narrow(queries_at(rows), rows, keys);
       }
       recompute_weights(queries_, keys);
+      const Buffer<T>& kept = attention_.dropout.seed ? drop(keys) : weights_;
       if (grads_.v) {
-        add_key_sums(g_, weights_, keys, sums_.v());
+        add_to_d_v(kept, keys);
       }
       if (needs_d_scores_) {
-        differentiate_weights(rows.size(), keys);
+        differentiate_weights(kept, rows.size(), keys);
       }
     });
   }
@@ -229,7 +229,7 @@ class BackwardWorker {
       differentiate_scores(rows, keys);
       bias_grads_.add(task_index_, member_, queries_, keys, d_scores);
       if (grads_.k) {
-        add_key_sums(scores_.q(), d_scores_, keys, sums_.k());
+        add_to_d_k(keys);
       }
       if (grads_.q) {
         add_weighted(rows, keys, d_scores, k_, result_, lookahead_);
@@ -289,11 +289,11 @@ class BackwardWorker {
       inverse_sum_[row] = softmax[2 * row + 1];
     }
     std::fill_n(lanes_, kQueryBlock, Vec<T>{});
-    g_.fill_from(query_side(attention_, grads_.out, task, queries));
+    g_.fill_from(query_side(grads_.out, task, queries));
     if (attention_.gate) {
-      gate_.fill_from(query_side(attention_, attention_.gate, task, queries));
-      if (own_grad_gate()) {
-        result_.fill_from(query_side(attention_, attention_.out, task, queries));
+      gate_.fill_from(query_side(attention_.gate, task, queries));
+      if (writes_d_gate()) {
+        result_.fill_from(query_side(attention_.out, task, queries));
       }
       T* const g = g_[0];
       T* const result = result_[0];
@@ -304,13 +304,13 @@ class BackwardWorker {
         store(result + index, d_out * load(result + index, count) * (T(1) - open));
         store(g + index, d_out * open);
       });
-      if (own_grad_gate()) {
-        result_.copy_to(query_side(attention_, grads_.gate, task, queries));
+      if (writes_d_gate()) {
+        result_.copy_to(query_side(grads_.gate, task, queries));
       }
     }
     scale_rows(g_, rows, [&](int64_t row) { return inverse_sum_[row]; });
     if (scores_.paired()) {
-      fill_with_pairs(g_pairs_, g_.matrix(rows, attention_.width));
+      fill_with_pairs(g_pairs_, g_.matrix(rows, attention_.value_width()));
     }
   }
 
@@ -329,23 +329,40 @@ class BackwardWorker {
     scores_.for_each_tile(queries, keys, weights, exponentiate);
   }
 
-  // d_scores_ = d_p, and lanes_ += e * d_p
-  __attribute__((noinline)) void differentiate_weights(int64_t rows, Range keys) {
-    const Rows<const T> weights = {weights_[0] + keys.begin, weights_.stride};
+  // Returns e * f, which borrows d_scores_, and makes e negative where f is 0.
+  __attribute__((noinline)) const Buffer<T>& drop(Range keys) const {
+    const int64_t first = score_row(attention_, task_, queries_.begin, attention_.first_row);
+    for (int64_t row = 0; row < queries_.size(); ++row) {
+      const auto factors = mask_.draw(first + row, span_.begin + keys.begin, keys.size());
+      T* const weights = weights_[row] + keys.begin;
+      T* const kept = d_scores_[row] + keys.begin;
+      for (int64_t key = 0; key < keys.size(); key += kLanes<T>) {
+        const Vec<T> weight = load(weights + key);
+        const Vec<T> factor = factors[key];
+        store(kept + key, weight * factor);
+        store(weights + key, factor == T(0) ? -weight : weight);
+      }
+    }
+    return d_scores_;
+  }
+
+  // d_scores_ = g @ v^T, and lanes_ += e * d_p. `kept` is e * f.
+  __attribute__((noinline)) void differentiate_weights(const Buffer<T>& kept, int64_t rows, Range keys) {
+    const Rows<const T> weights = {kept[0] + keys.begin, kept.stride};
     const Rows<T> d_weights = {d_scores_[0] + keys.begin, weights.stride};
     Vec<T>* const dots = lanes_;
     const auto keep = [=](int64_t row, int64_t col, auto& tile) __attribute__((always_inline)) {
       Vec<T> tile_dots[kScoreRows];
       for_each_in_tile(tile, [&](int tile_row, int vector, Vec<T> d_weight) __attribute__((always_inline)) {
         const int64_t key = col + vector * kLanes<T>;
-        store(d_weights[row + tile_row] + key, d_weight);
         tile_dots[tile_row] = fma(load(weights[row + tile_row] + key), d_weight,
                                   vector == 0 ? dots[row + tile_row] : tile_dots[tile_row]);
+        store(d_weights[row + tile_row] + key, d_weight);
       });
       std::memcpy(dots + row, tile_dots, sizeof(tile_dots));
     };
     const Buffer<T>& g = scores_.paired() ? g_pairs_ : g_;
-    for_each_score_tile(rows, keys.size(), v_transposed_.after(g, attention_.width, keys.begin), keep);
+    for_each_score_tile(rows, keys.size(), v_transposed_.after(g, attention_.value_width(), keys.begin), keep);
   }
 
   // d_scores_ = d_s
@@ -354,6 +371,16 @@ class BackwardWorker {
       const T* const weights = weights_[row];
       T* const d_scores = d_scores_[row];
       const T mean = mean_[row];
+      if (attention_.dropout.seed) {
+        const Vec<T> scale = broadcast(T(attention_.dropout.scale));
+        for (int64_t key = keys.begin; key < keys.end; key += kLanes<T>) {
+          // The product is rounded as in `mean`, which it must cancel: a blend keeps it out of a fused subtraction.
+          const Vec<T> weight = load(weights + key);
+          const Vec<T> d_weight = weight > T(0) ? scale * load(d_scores + key) : Vec<T>{};
+          store(d_scores + key, abs(weight) * (d_weight - mean));
+        }
+        continue;
+      }
 #pragma GCC unroll 4
       for (int64_t key = keys.begin; key < keys.end; key += kLanes<T>) {
         store(d_scores + key, load(weights + key) * (load(d_scores + key) - mean));
@@ -364,10 +391,10 @@ class BackwardWorker {
   const Attention& attention_;
   const Gradients& grads_;
   const BiasGradients<T>& bias_grads_;
+  const KeyGradients<T>& key_grads_;
   const Schedule& schedule_;
   const int member_;
   const Range span_;
-  T* const partial_sums_;
   const bool needs_d_scores_;
   Scores<T> scores_;
   const Factor<T> k_;
@@ -375,15 +402,18 @@ class BackwardWorker {
   const NarrowHead<T> narrow_v_;
   const Buffer<T> weights_;   // [kQueryBlock, span]
   const Buffer<T> d_scores_;  // [kQueryBlock, span]
-  const Buffer<T> g_;         // [kQueryBlock, C], as are the next three
+  const Buffer<T> g_;         // [kQueryBlock, V], as are the next two
   const Buffer<T> g_pairs_;
   const Buffer<T> gate_;
-  const Buffer<T> result_;  // d_gate, then d_q
+  const Buffer<T> result_;  // [kQueryBlock, C]: d_gate, then d_q
   const Scratch<T> own_sums_;
+  const DropoutMask<T> mask_;
   int64_t task_index_ = -1;
   Task task_ = {};
   Range queries_ = {};
-  KeySums<T> sums_ = {};
+  std::vector<Range> key_blocks_;  // those that the queries see
+  KeyRun run_ = {};
+  KeySums<T> sums_;
   Vec<T> lanes_[kQueryBlock];
   T max_[kQueryBlock] = {};
   T inverse_sum_[kQueryBlock] = {};
@@ -391,4 +421,4 @@ class BackwardWorker {
   Lookahead lookahead_;
 };
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

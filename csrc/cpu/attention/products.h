@@ -4,14 +4,13 @@
 // cores round them. The softmax and every sum stay in float.
 #pragma once
 
-#include "cpu/gate_attention/tiles.h"
-#include "ops/gate_attention/kernels.h"
+#include "cpu/attention/tiles.h"
 
-namespace fusedops::gate_attention {
+namespace fusedops::attention {
 
 template <typename T>
 bool uses_pairs(const Attention& attention) {
-  return kCompilesPairs<T> && !is_narrow<T>(attention.width) && multiplies_pairs(attention.dtype);
+  return kCompilesPairs<T> && !is_narrow<T>(attention) && multiplies_pairs(attention.dtype);
 }
 
 // Makes a block of queries the left operand of a paired product. A Pair takes the room of one T.
@@ -141,4 +140,4 @@ void sum_over_queries(const Matrix& left, const Matrix& right, bool paired, Rows
                     {right.at<T>(0), right.row_stride}, sums.data, sums.stride, accumulate, &lookahead);
 }
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention

@@ -10,7 +10,9 @@
 #include <fusedops/detail/cpu/threads.h>
 #include <fusedops/detail/cpu/vec_math.h>
 
-namespace fusedops::gate_attention {
+#include "ops/attention/kernels.h"
+
+namespace fusedops::attention {
 
 using namespace cpu;
 
@@ -64,13 +66,14 @@ int64_t key_stride(int64_t keys) {
 
 // A head of half a vector or less is narrow: two of its rows share a vector.
 template <typename T>
-bool is_narrow(int64_t width) {
-  return 2 * width <= kLanes<T>;
+bool is_narrow(const Attention& attention) {
+  return 2 * std::max(attention.width(), attention.value_width()) <= kLanes<T> && !attention.dropout.seed;
 }
 
+// Of a block of [queries, width].
 template <typename T>
-int64_t width_stride(int64_t width) {
-  return is_narrow<T>(width) ? kLanes<T> / 2 : round_up(width, kLanes<T>);
+int64_t width_stride(const Attention& attention, int64_t width) {
+  return is_narrow<T>(attention) ? kLanes<T> / 2 : round_up(width, kLanes<T>);
 }
 
 // e^x for x <= 0. Its relative error grows as |x| units in the last place, which the rounding of x costs anyway.
@@ -139,4 +142,4 @@ FUSEDOPS_INLINE void scale_rows(const Buffer<T>& block, int64_t rows, Factor fac
   }
 }
 
-}  // namespace fusedops::gate_attention
+}  // namespace fusedops::attention
