@@ -12,5 +12,6 @@ def run(operators: Sequence[str], *, portable: bool) -> None:
         raise ValueError(f"there is no operator {unknown[0]!r}: choose from {', '.join(known)}")
     backends = _sources.buildable_cpu_backends() if portable else [_sources.default_backend("cpu")]
     for backend in [*backends, *[_sources.CUDA] * cuda.is_wanted()]:
-        for name in operators or known:
-            print(f"{name} for {backend.name}: {_builtin.library_path(name, backend)}", flush=True)
+        for name in _sources.operator_names(backend.device):
+            if name in operators or not operators:
+                print(f"{name} for {backend.name}: {_builtin.library_path(name, backend)}", flush=True)

@@ -6,7 +6,7 @@ import torch
 
 from fusedops.cli import speed
 from fusedops.ops import _builtin
-from fusedops.ops._sources import Gpu
+from fusedops.ops._sources import Gpu, operator_names
 from fusedops.ops._trial import Trial, relative_error, small_trials
 from fusedops.runtime import formula
 
@@ -32,7 +32,7 @@ def run(*, timed: bool = True) -> bool:
 
 def _check_device(device: torch.device, gpu: Gpu | None) -> bool:
     passed = True
-    for trial in small_trials():
+    for trial in small_trials(*operator_names(device.type)):
         title = f"{device}: {trial.op}, {trial.detail}"
         try:
             faults = [fault for dtype in trial.dtypes_on(gpu) for fault in _faults(trial, device, dtype)]

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops._sources import Gpu
+from fusedops.ops._sources import Gpu, operator_names
 from fusedops.ops._trial import races
 from fusedops.testing._timing import race
 
 
 def run(device: torch.device, gpu: Gpu | None) -> None:
-    for trial, peer in races(scale=8 if gpu else 1):
+    for trial, peer in races(8 if gpu else 1, *operator_names(device.type)):
         dtype = torch.bfloat16 if gpu and torch.bfloat16 in trial.dtypes_on(gpu) else torch.float32
         arguments, leaves = trial.placed(device, dtype)
         functions = {"ours": getattr(torch.ops.fusedops, trial.op), "torch": peer}

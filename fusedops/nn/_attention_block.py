@@ -22,7 +22,8 @@ from fusedops.nn._bypass import (
 )
 from fusedops.nn._tools import wants_stock_code
 from fusedops.nn._unfused_calls import forget_unfused, note_unfused
-from fusedops.ops.gate_attention import broadcasts, gate_attention
+from fusedops.ops._attention import MAX_BATCH_AXES, MAX_BIASES, broadcasts
+from fusedops.ops.gate_attention import gate_attention
 
 # Arguments with which OpenFold and its descendants choose how attention is computed. None changes what is computed.
 _VENDOR_FLAGS = (
@@ -44,10 +45,6 @@ _KERNEL_OPTIONS = (
     "chunk_size",
     "inf",
 )
-
-# kMaxBiases and kMaxBatchAxes in csrc/ops/gate_attention/kernels.h
-_MOST_BIASES = 16
-_MOST_BATCH_AXES = 8
 
 _ROLES = {"linear_q": "query", "linear_k": "key", "linear_v": "value", "linear_o": "out", "linear_g": "gate"}
 # These round their weights to bfloat16 for an input of that dtype.
@@ -119,10 +116,10 @@ class AttentionCall:
                 return "its input is nested"
             if not self._rounds() and (obstacle := dtype_obstacle(x, weight_and_bias(self.linears[name])[0])):
                 return obstacle
-        if self.q_x.dim() - 2 > _MOST_BATCH_AXES:
-            return f"its input has more than {_MOST_BATCH_AXES} leading dimensions"
-        if len(self.biases) > _MOST_BIASES:
-            return f"it has more than {_MOST_BIASES} biases"
+        if self.q_x.dim() - 2 > MAX_BATCH_AXES:
+            return f"its input has more than {MAX_BATCH_AXES} leading dimensions"
+        if len(self.biases) > MAX_BIASES:
+            return f"it has more than {MAX_BIASES} biases"
         for bias in self.biases:
             if not isinstance(bias, Tensor):
                 return "a bias is not a tensor"

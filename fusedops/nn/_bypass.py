@@ -14,13 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_globals
 
 from fusedops.nn._tools import tool_obstacle
+from fusedops.ops._plain_tensors import KERNEL_DTYPES, PLAIN_TENSORS
 
 STOCK_CLASS = "_fusedops_stock_class"  # on a patched class
 LINEAR = "torch.nn.modules.linear.Linear"
-
-# The last two stand for plain tensors while torch.export traces.
-_PLAIN_TENSORS = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -104,11 +101,11 @@ def unusual_weight(tensor: Any, in_call: bool) -> str | None:
 
 def unusual_tensor(tensor: Any, may_be_mask: bool = False) -> str | None:
     kind = type(tensor).__name__
-    if kind not in _PLAIN_TENSORS:
+    if kind not in PLAIN_TENSORS:
         return f"a {kind}"
     if tensor.layout != torch.strided:
         return f"a tensor of layout {tensor.layout}"
-    if tensor.dtype in _KERNEL_DTYPES or (may_be_mask and tensor.dtype == torch.bool):
+    if tensor.dtype in KERNEL_DTYPES or (may_be_mask and tensor.dtype == torch.bool):
         return None
     return f"a tensor of {tensor.dtype}"
 

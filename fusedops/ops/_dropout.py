@@ -15,6 +15,11 @@ def draw_seeds(count: int, device: torch.device) -> Tensor:
     return torch.randint(2**62, (count,), device=device)
 
 
+def upscale(rate: float) -> float:
+    """What keeps the mean as it was."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
 def philox(counter: tuple[Tensor, ...], key: Tensor) -> tuple[Tensor, ...]:
     """Philox4x32-10, with each of the four 32-bit words in an int64. Products wrap, which keeps all their bits."""
     key0, key1 = key & _WORD, (key >> 32) & _WORD

@@ -65,9 +65,9 @@ def small_trials(*operators: str) -> Iterator[Trial]:
         yield from samples.small()
 
 
-def races(scale: int) -> Iterator[tuple[Trial, Callable[..., Any]]]:
+def races(scale: int, *operators: str) -> Iterator[tuple[Trial, Callable[..., Any]]]:
     """Sizes worth timing, each with the function that stands for torch."""
-    for samples in _samples(()):
+    for samples in _samples(operators):
         yield from samples.races(scale)
 
 

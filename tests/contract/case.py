@@ -48,6 +48,8 @@ class Case:
     dropout: Mapping | None = None
     # Where the derivative jumps, a 16-bit rounding can land on either side, so those gradients are compared by norm.
     has_kink: Callable[[dict], bool] = field(default=lambda arguments: False)
+    # Those with kernels. Elsewhere the function is torch's own.
+    devices: Sequence[str] = ("cpu", "cuda")
 
     def arguments(self, device="cpu", dtype=torch.float64, **options):
         """Seeded keywords for the function, each floating-point tensor a leaf that requires grad."""

@@ -1,10 +1,19 @@
 """A test that takes `case` runs for every operator; with `variant` or `golden_path`, for each of those too.
 
-One that takes `device` runs on every back end. The others run on the CPU's best.
+One that takes `device` runs on every back end for which the operator has kernels. The others run on the CPU's best.
 """
 
-from tests.contract.case import all_cases
+from tests.contract.case import Case, all_cases
 from tests.golden_files import golden_paths
+
+
+def pytest_collection_modifyitems(items):
+    def has_kernels(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        cases = [value for value in parameters.values() if isinstance(value, Case)]
+        return "backend" not in parameters or all(parameters["backend"].device in case.devices for case in cases)
+
+    items[:] = filter(has_kernels, items)
 
 
 def pytest_generate_tests(metafunc):

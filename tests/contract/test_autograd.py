@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._functorch.config
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -40,7 +41,7 @@ def test_backward_runs_twice(case, device):
 def test_backward_runs_in_evaluation(dropout_case, device):
     arguments = dropout_case.arguments(device)
     evaluation = arguments | dict(dropout_case.dropout) | {"training": False}
-    assert_same(results(dropout_case.function, evaluation), results(dropout_case.reference, arguments))
+    assert_same(results(dropout_case.function, evaluation), results(dropout_case.reference, evaluation))
 
 
 def test_each_gradient_is_right_when_it_alone_is_needed(case, variant, device):
@@ -119,6 +120,7 @@ def test_checkpointing_recomputes_the_same(case, reentrant):
     assert_same(run(lambda *tensors: checkpoint(function, *tensors, use_reentrant=reentrant)), run(function))
 
 
+@torch._functorch.config.patch(donated_buffer=False)  # gradcheck runs one graph's backward several times
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_compiled_dropout_has_one_mask_for_forward_and_backward(dropout_case, checkpointed):
     arguments = dropout_case.arguments() | dict(dropout_case.dropout)

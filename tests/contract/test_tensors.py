@@ -133,7 +133,7 @@ def test_weight_of_another_dtype_or_device_is_refused(weighted_case, wrong):
     if case.mixes_dtypes and wrong != "meta":
         torch.testing.assert_close(case.function(**arguments), case.reference(**arguments))
     else:
-        with pytest.raises(ERRORS, match="weight"):
+        with pytest.raises(ERRORS, match="weight" if "weight" in name else name):
             case.function(**arguments)
 
 

@@ -87,7 +87,7 @@ def test_large_inputs(case, variant, mean, spread, device):
 def test_nan_reaches_the_outputs_that_it_should(case, variant, dtype, device):
     arguments = case.arguments(device, DTYPES[dtype], **MEDIUM | variant)
     data = arguments[case.data].detach()
-    data.view(-1)[data.numel() // 2] = torch.nan
+    data[torch.unravel_index(torch.tensor(data.numel() // 2), data.shape)] = torch.nan
     expected = case.reference(**convert(arguments, dtype=torch.float64)).isnan()
     assert expected.any() and (expected.dim() == 0 or not expected.all())
     assert_identical(case.function(**arguments).isnan(), expected)

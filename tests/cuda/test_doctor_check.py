@@ -30,7 +30,7 @@ def test_each_op_is_timed_against_torch(capsys):
 @pytest.fixture
 def one_trial(monkeypatch):
     trial = next(trial for trial in check.small_trials() if trial.op == "gru")
-    monkeypatch.setattr(check, "small_trials", lambda: [trial])
+    monkeypatch.setattr(check, "small_trials", lambda *_: [trial])
 
 
 @pytest.mark.parametrize("factor", [1.0001, float("nan")])

@@ -14,12 +14,14 @@ from tests.op_calls import RecordCalls
 # scripts/check_memory.py sets this. The ordinary suite runs the same tests, briefly.
 THOROUGH = bool(os.environ.get("FUSEDOPS_THOROUGH_TESTS"))
 
-KERNEL_OPS = {
-    kernel.op._opname: kernel.op
-    for library in _builtin._builtins.values()
+_KERNELS = [
+    (name, kernel.op)
+    for name, library in _builtin._builtins.items()
     for operator in library.operators.values()
     for kernel in operator.kernel.chain()
-}
+]
+KERNEL_OPS = {op._opname: op for _, op in _KERNELS}
+LIBRARY_OF = {op._opname: name for name, op in _KERNELS}
 
 
 def _case_arguments(case, options, device, dtype):
@@ -30,10 +32,11 @@ def _trial_arguments(trial, device, dtype):
     return trial.placed(device, dtype)[0]
 
 
-def _examples():
+def _examples(library):
     for case in all_cases():
-        yield from ((case.function, partial(_case_arguments, case, options)) for options in case.variants.values())
-    for trial in small_trials():
+        if LIBRARY_OF[case.name] == library:
+            yield from ((case.function, partial(_case_arguments, case, options)) for options in case.variants.values())
+    for trial in small_trials(library):
         if trial.op not in {case.name for case in all_cases()}:  # it has no public function of its own
             yield getattr(torch.ops.fusedops, trial.op), partial(_trial_arguments, trial)
 
@@ -41,17 +44,11 @@ def _examples():
 def valid_calls(op, device):
     """Every argument of each call of `op` that the examples make."""
     calls = []
-    for function, make in _examples():
-        if _reaches(function, make, op):
-            for dtype in (torch.float32, torch.bfloat16):
-                calls += [_arguments(call) for call in _record(function, make(device, dtype)) if call.op is op]
+    for function, make in _examples(LIBRARY_OF[op._opname]):
+        for dtype in (torch.float32, torch.bfloat16):
+            calls += [_arguments(call) for call in _record(function, make(device, dtype)) if call.op is op]
     assert calls, f"no contract case and no sample calls {op}"
     return calls
-
-
-def _reaches(function, make, op):
-    """On meta tensors, so that no other operator's library is built."""
-    return any(call.op is op for call in _record(function, make("meta", torch.float32)))
 
 
 def _record(function, arguments):

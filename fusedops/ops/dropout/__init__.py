@@ -1,0 +1,45 @@
+"""Dropout, as `torch.nn.functional` has it."""
+
+import torch
+from torch import Tensor
+
+from fusedops.ops._builtin import builtin
+from fusedops.ops._dropout import draw_seeds
+from fusedops.ops._plain_tensors import is_plain_on_cpu
+from fusedops.ops.dropout import formula
+
+_ops = builtin("dropout")
+_ops.dropout.set_formula(formula.dropout)
+
+
+@_ops.dropout.set_grad
+def _dropout_grad(grad_out: Tensor, seed: Tensor, rate: float) -> Tensor:
+    """For higher derivatives. Taken through the formula, they would need `x` to be kept."""
+    grad: Tensor = _ops.dropout(grad_out, seed, rate)
+    return grad
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """In training, zeroes each element with probability `p`, and divides the others by 1 - p. It keeps no mask."""
+    if not (training is True and isinstance(p, float) and 0 < p < 1 and is_plain_on_cpu(input)):
+        return torch.nn.functional.dropout(input, p, training, inplace)
+    seed = draw_seeds(1, input.device)[0]
+    out: Tensor
+    if input.is_contiguous():
+        out = _ops.dropout(input, seed, p)
+    else:
+        # As in torch, the result keeps the input's order in memory, such as channels last.
+        order = _outermost_first(input)
+        out = _ops.dropout(input.permute(order), seed, p).permute([order.index(axis) for axis in range(len(order))])
+    return input.copy_(out) if inplace else out
+
+
+def _outermost_first(tensor: Tensor) -> list[int]:
+    """Sorted by hand, since Dynamo sorts nothing by a symbolic stride. An expanded tensor has no order of its own."""
+    strides = tensor.stride()
+    if any(stride == 0 for stride in strides):
+        return list(range(len(strides)))
+    order: list[int] = []
+    for axis, stride in enumerate(strides):
+        order.insert(len([other for other in order if strides[other] >= stride]), axis)
+    return order

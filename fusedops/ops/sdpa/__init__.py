@@ -1,0 +1,100 @@
+"""Scaled dot-product attention, as `torch.nn.functional` has it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusedops.ops._attention import MAX_BATCH_AXES, broadcasts
+from fusedops.ops._builtin import builtin
+from fusedops.ops._dropout import draw_seeds
+from fusedops.ops._inference_tensors import savable
+from fusedops.ops._plain_tensors import is_plain, is_plain_on_cpu
+from fusedops.ops.sdpa import formula
+
+_ops = builtin("sdpa")
+_ops.sdpa.set_formula(formula.sdpa)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`dropout(softmax(scale * query @ key.mT + attn_mask)) @ value`, with neither factor of that ever in memory.
+
+    Args:
+        query: [..., H, L, E]. The result is [..., H, L, V].
+        key, value: [..., G, S, E] and [..., G, S, V]. G is H or 1, or with `enable_gqa` any divisor of H.
+        attn_mask: broadcasts to [..., H, L, S]. It is added if floating-point; if boolean, True keeps a key.
+        is_causal: query i sees keys 0 to i.
+        scale: by default 1 / sqrt(E).
+    """
+    if not (
+        _takes_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        and _takes_tensors(query, key, value, enable_gqa)
+        and (attn_mask is None or _takes_mask(attn_mask, query, key))
+    ):
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    seed = draw_seeds(1, query.device)[0] if dropout_p > 0 else None
+    q, k, v, mask = savable((query, key, value, attn_mask))
+    out: Tensor
+    if q.dim() == 2:
+        out = _ops.sdpa(q[None], k[None], v[None], mask, seed, scale, dropout_p, is_causal)[0]
+    elif q.stride(-3) < q.stride(-2) and q.shape[-3] > 1 and q.shape[-2] > 1:
+        # The heads are views of one projection. Laid out like it, the result and the gradients need no copy.
+        q, k, v = q.transpose(-2, -3), k.transpose(-2, -3), v.transpose(-2, -3)
+        out = _ops.sdpa(q, k, v, mask, seed, scale, dropout_p, is_causal, True).transpose(-2, -3)
+    else:
+        out = _ops.sdpa(q, k, v, mask, seed, scale, dropout_p, is_causal)
+    return out
+
+
+# What these turn down includes every mistake, for which torch then raises its own error.
+
+
+def _takes_options(mask: Tensor | None, rate: float, is_causal: bool, scale: float | None, enable_gqa: bool) -> bool:
+    return (
+        isinstance(rate, (float, int))
+        and 0 <= rate <= 1
+        and (scale is None or isinstance(scale, (float, int)))
+        and isinstance(is_causal, bool)
+        and isinstance(enable_gqa, bool)
+        and (mask is None or not is_causal)
+    )
+
+
+def _takes_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    if not (is_plain_on_cpu(query) and is_plain_on_cpu(key) and is_plain_on_cpu(value)):
+        return False
+    if not query.dtype == key.dtype == value.dtype and (
+        torch.float64 in (query.dtype, key.dtype, value.dtype) or not torch.is_autocast_enabled("cpu")
+    ):
+        return False
+    q, k, v = query.shape, key.shape, value.shape
+    if not 2 <= len(q) == len(k) == len(v) <= MAX_BATCH_AXES + 3 or query.numel() == 0 or value.numel() == 0:
+        return False
+    if q[-1] != k[-1] or k[:-1] != v[:-1] or q[:-3] != k[:-3]:
+        return False
+    if len(q) == 2:
+        return not enable_gqa
+    return q[-3] % k[-3] == 0 if enable_gqa else k[-3] == q[-3] or k[-3] == 1
+
+
+def _takes_mask(mask: Tensor, query: Tensor, key: Tensor) -> bool:
+    return (
+        is_plain(mask)
+        and mask.is_cpu
+        and mask.dtype in (torch.bool, torch.float32, query.dtype)
+        and mask.dim() >= 2
+        and broadcasts(mask.shape, (*query.shape[:-1], key.shape[-2]))
+    )
