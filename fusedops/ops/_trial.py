@@ -23,6 +23,7 @@ class Trial:
     arguments: dict[str, Any]
     on_host: tuple[str, ...] = ()  # the tensors that stay on the CPU
     needs_tensor_cores: bool = False  # for half types
+    has_grad_kernel: bool = True
 
     def dtypes_on(self, gpu: Gpu | None) -> list[torch.dtype]:
         """An older GPU's cuBLAS may refuse bfloat16."""
@@ -50,9 +51,10 @@ class Trial:
         arguments, leaves = self.placed(device, dtype)
         outputs = function(**arguments)
         out = outputs.flatten() if isinstance(outputs, Tensor) else torch.cat([output.flatten() for output in outputs])
-        gradients = torch.autograd.grad(out, list(leaves.values()), Normal(1)(len(out)).to(device, dtype))
         results = {"the output": out.detach()}
-        results |= {f"the gradient of {name}": grad for name, grad in zip(leaves, gradients, strict=True)}
+        if self.has_grad_kernel:
+            gradients = torch.autograd.grad(out, list(leaves.values()), Normal(1)(len(out)).to(device, dtype))
+            results |= {f"the gradient of {name}": grad for name, grad in zip(leaves, gradients, strict=True)}
         return {name: result.to("cpu", torch.float64) for name, result in results.items()}
 
     def exact_results(self) -> dict[str, Tensor]:

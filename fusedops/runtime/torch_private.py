@@ -185,3 +185,12 @@ def salt_compile_cache(qualified_name: str, version: str) -> None:
     config: Any = sys.modules.get("torch._inductor.config")
     if config:
         config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, qualified_name: version}
+
+
+def graph_is_retained() -> bool:
+    """In a backward pass: whether it may run again, with the same saved tensors."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def saved_tensors_are_hooked() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -25,7 +25,7 @@ class Case:
     # The same in unfused torch, as a user would write it, in the dtype of its inputs.
     reference: Callable
     # make(batch=2, length=3, width=8, **options) gives the keywords: float64 CPU tensors from torch's generator, scaled
-    # to keep activations near 1, and no dropout. Any size may be 0 or 1. Integer tensors stay on the CPU.
+    # to keep activations near 1, and no dropout. Any size may be 0 or 1. Integers but `target` stay on the CPU.
     make: Callable[..., dict]
     # A few sets of make's options that take different paths.
     variants: Mapping[str, dict]
@@ -67,7 +67,7 @@ def convert(arguments, device=None, dtype=None):
     masks = {
         name: value.to(device)
         for name, value in arguments.items()
-        if torch.is_tensor(value) and value.dtype == torch.bool
+        if torch.is_tensor(value) and (value.dtype == torch.bool or name == "target")
     }
     leaves = {
         name: value.detach().to(device, dtype, copy=True).requires_grad_() for name, value in floats(arguments).items()

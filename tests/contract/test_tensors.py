@@ -166,6 +166,8 @@ def wrong_values(value):
 def test_no_call_through_torch_ops_crashes(case, variant, device):
     """Every argument of every op, grad ops included, is made wrong in turn. The sanitizers give this its teeth."""
     arguments = case.arguments(device, torch.float32, **variant) | dict(case.dropout or {})
+    if device.type == "cuda" and "target" in arguments:
+        pytest.skip("a target out of range stops a GPU, as in torch")
     with RecordCalls() as record:
         results(case.function, arguments)
     for call in record.calls:

@@ -127,7 +127,7 @@ def test_feedforward_past_32_bit_offsets():
         torch.testing.assert_close(result[-2000:], result[:2000])
 
 
-@for_each(CASES)
+@for_each([case for case in CASES if "cross_entropy" not in case.name])  # a loss allocates too little
 def test_running_out_of_memory_is_torchs_own_error(case):
     arguments = case.arguments("cuda", torch.float32, batch=20_000, length=16, width=64)
     step(case, case.arguments("cuda", torch.float32))

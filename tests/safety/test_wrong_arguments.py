@@ -63,6 +63,8 @@ def as_bytes(arguments):
 @pytest.mark.parametrize("name", KERNEL_OPS)
 def test_a_wrong_call_is_refused_or_harmless(name, device):
     op = KERNEL_OPS[name]
+    if device.type == "cuda" and any(argument.name == "target" for argument in op._schema.arguments):
+        pytest.skip("a target out of range stops a GPU, as in torch")
     calls = tree_map_only(torch.Tensor, torch.Tensor.detach, valid_calls(op, device))
     needs_index = [argument.name for argument in op._schema.arguments].index("needs")
     outcomes = set()

@@ -52,8 +52,12 @@ def valid_calls(op, device):
 
 
 def _record(function, arguments):
+    def first_output(**arguments):
+        outputs = function(**arguments)
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
     with RecordCalls() as record:
-        results(function, arguments)
+        results(first_output, arguments)
     return record.calls
 
 

@@ -1,0 +1,77 @@
+"""A reduced linear cross-entropy whose gradients are formed in the forward pass, while each chunk's logits exist.
+
+The backward pass only scales them. This takes an autograd Function of its own, since no declaration lets a backward
+hand out the memory that its forward kept, and a second gradient of a vocabulary's weight would double the peak.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.ops.cross_entropy.library import ops
+from fusedops.runtime import torch_private
+from fusedops.runtime.differentiate import vjp
+
+
+def applies(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, reduction: str) -> bool:
+    """Elsewhere the plain op runs, whose backward forms the logits again."""
+    needs_grad = input.requires_grad or linear_weight.requires_grad
+    if not (torch.is_grad_enabled() and (needs_grad or (linear_bias is not None and linear_bias.requires_grad))):
+        return False
+    # In float16 they would underflow before a loss scale reached them.
+    if reduction == "none" or input.dtype == torch.float16:
+        return False
+    # An exported or traced program would lose the Function.
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return not (torch_private.transforms_active() or torch_private.forward_mode_active())
+
+
+def loss(input: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None, *rest: Any) -> Tensor:
+    """Takes the arguments of the op `linear_cross_entropy`."""
+    wanted = input.requires_grad, linear_weight.requires_grad, linear_bias is not None and linear_bias.requires_grad
+    result: Tensor = _LinearCrossEntropy.apply(input, linear_weight, linear_bias, target, rest[0], rest[1:], wanted)
+    return result
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        linear_weight: Tensor,
+        linear_bias: Tensor | None,
+        target: Tensor,
+        weight: Tensor | None,
+        options: tuple[Any, ...],
+        wanted: tuple[bool, ...],
+    ) -> Any:
+        loss, *gradients = ops.linear_cross_entropy_step(
+            input, linear_weight, target, linear_bias, weight, *options, *wanted
+        )
+        ctx.save_for_backward(input, linear_weight, linear_bias, target, weight, *gradients)
+        ctx.options = options
+        ctx.sole_owner = not torch.compiler.is_compiling() and not torch_private.saved_tensors_are_hooked()
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Any, ...]:
+        input, linear_weight, linear_bias, target, weight, *gradients = ctx.saved_tensors
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # they are to be differentiated again
+
+            def plain(primals: list[Any]) -> list[Any]:
+                return [ops.linear_cross_entropy(*primals[:2], target, primals[2], weight, *ctx.options)]
+
+            gradients = vjp(plain, [input, linear_weight, linear_bias], ctx.needs_input_grad[:3], [grad_loss])
+        else:
+            scale = Tensor.mul_ if ctx.sole_owner and _is_last_use(grad_loss) else Tensor.mul
+            gradients = [None if gradient is None else scale(gradient, grad_loss) for gradient in gradients]
+        return (*gradients, None, None, None, None)
+
+
+def _is_last_use(grad_loss: Tensor) -> bool:
+    """Whether autograd frees what was saved after this, and wants one result from it and not a batch."""
+    if torch.compiler.is_compiling() or torch_private.graph_is_retained():
+        return False
+    return not (torch_private.transforms_active() or torch_private.is_legacy_batched(grad_loss))
