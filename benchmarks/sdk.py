@@ -1,12 +1,13 @@
-"""Measures the SDK beside torch's own ways to add an operator: python -m benchmarks.sdk [build] [call] [first-use]"""
+"""Measures the SDK beside torch's own ways to add an operator: python -m benchmarks.sdk [MEASURE ...]"""
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -17,9 +18,13 @@ from torch.utils import cpp_extension
 import fusedops
 from benchmarks.harness import report
 from fusedops.ops import _sources
-from fusedops.testing._timing import progress, race
+from fusedops.testing._timing import median_ratio, progress, take_turns
 
-BUILD_TARGET, WARM_LOAD_TARGET, CALL_TARGET, LINES_TARGET, FIRST_USE_TARGET = 6, 0.05, 1.5, 6, 30
+BUILD_TARGET, WARM_LOAD_TARGET, LINES_TARGET, FIRST_USE_TARGET = 6, 0.05, 6, 30
+# For no grad, with grad, and with the backward: the most times torch's own op, and the least speed-up over custom_op.
+CALL_TARGETS, CUSTOM_OP_TARGETS = (3, 4, 1.8), (1.5, 1.5, 1.0)
+# Reading the clock takes a tenth of torch's own call, so each timing holds this many.
+CALLS = 100
 
 # Every contender compiles these same kernels, with its own Tensor and empty_like.
 KERNELS = """
@@ -126,23 +131,49 @@ def as_custom_op(extension: Any) -> Callable[..., Tensor]:
     return swish
 
 
-def measure_calls() -> None:
-    progress("building")
-    contenders = {"fusedops": load_plugin().swish, "custom_op": as_custom_op(load_extension())}
-    x, upstream = torch.randn(2, 8)
+def tiny_calls(op: Callable[..., Tensor]) -> dict[str, Callable[[], Any]]:
+    x, upstream = torch.linspace(-1, 1, 16).view(2, 8).unbind()
     leaf = x.clone().requires_grad_()
-    calls: dict[str, Callable[[Any], Any]] = {
-        "tiny call, no grad": lambda op: op(x, 2.0),
-        "tiny call, with grad": lambda op: op(leaf, 2.0),
-        "tiny call and backward": lambda op: torch.autograd.grad(op(leaf, 2.0), leaf, upstream),
+
+    def forward(x: Tensor) -> Tensor:
+        for _ in range(CALLS):
+            out = op(x, 2.0)
+        return out
+
+    def backward() -> Tensor:
+        for _ in range(CALLS):
+            (gradient,) = torch.autograd.grad(op(leaf, 2.0), leaf, upstream)
+        return gradient
+
+    return {
+        "tiny call, no grad": lambda: forward(x),
+        "tiny call, with grad": lambda: forward(leaf),
+        "tiny call and backward": backward,
     }
-    for measure, call in calls.items():
-        torch.testing.assert_close(*map(call, contenders.values()))
-        functions = {name: lambda op=op, call=call: call(op) for name, op in contenders.items()}
-        ours, theirs = race(functions, rounds=15, label=measure).values()
-        figures = f"{ours * 1e6:.1f} us, custom_op {theirs * 1e6:.1f} us: {theirs / ours:.2f}x"
-        target = 1.0 if "backward" in measure else CALL_TARGET
-        show(measure, figures, f"{target}x", theirs / ours >= target)
+
+
+def race_calls(name: str, peer: Callable[..., Tensor]) -> Iterator[tuple[str, str, float]]:
+    """For each kind of call: its name, both times as text, and the plugin's time over the peer's."""
+    ours, theirs = tiny_calls(load_plugin().swish), tiny_calls(peer)
+    for measure in ours:
+        times = take_turns({"fusedops": ours[measure], name: theirs[measure]}, rounds=25, turn=0.03, label=measure)
+        mine, other = (statistics.median(each) / CALLS * 1e6 for each in times.values())
+        yield measure, f"{mine:.1f} us, {name} {other:.1f} us", median_ratio(*times.values())
+
+
+def measure_calls() -> None:
+    # F.leaky_relu without its Python wrapper, which would flatter the plugin.
+    races = race_calls("leaky_relu", torch._C._nn.leaky_relu)
+    for (measure, figures, cost), target in zip(races, CALL_TARGETS, strict=True):
+        show(measure, f"{figures}: {cost:.2f} times as long", f"{target} times", cost <= target)
+
+
+def measure_custom_op() -> None:
+    progress("building")
+    peer = as_custom_op(load_extension())
+    torch.testing.assert_close(*([call() for call in tiny_calls(op).values()] for op in (load_plugin().swish, peer)))
+    for (measure, figures, cost), target in zip(race_calls("custom_op", peer), CUSTOM_OP_TARGETS, strict=True):
+        show(measure, f"{figures}: {1 / cost:.2f}x", f"{target}x", 1 / cost >= target)
 
 
 def measure_first_use() -> None:
@@ -155,7 +186,12 @@ def measure_first_use() -> None:
         show(f"first use: {name}", f"{took:.1f} s", f"{FIRST_USE_TARGET} s", took <= FIRST_USE_TARGET)
 
 
-MEASURES = {"build": measure_build, "call": measure_calls, "first-use": measure_first_use}
+MEASURES = {
+    "build": measure_build,
+    "call": measure_calls,
+    "custom-op": measure_custom_op,
+    "first-use": measure_first_use,
+}
 
 
 def main() -> None:

@@ -4,7 +4,8 @@ import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -56,6 +57,32 @@ def _cuda_turn(function: Callable[[], object], duration: float) -> float:
     return mean_time(max(1, round(duration / mean_time(1))))
 
 
+def take_turns(
+    functions: Mapping[str, Callable[[], object]],
+    *,
+    device: torch.device = CPU,
+    rounds: int = 5,
+    turn: float = 0.05,
+    label: str = "",
+) -> dict[str, list[float]]:
+    """Seconds per call of each function, already warm, in each of `rounds` interleaved turns of `turn` seconds."""
+    time_turn = _cuda_turn if device.type == "cuda" else _cpu_turn
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            for index in range(rounds):
+                for name, function in functions.items():
+                    progress(f"{label} round {index + 1}/{rounds}: {name}")
+                    times[name].append(time_turn(function, turn))
+    finally:
+        if collecting:
+            gc.enable()
+        progress("")
+    return times
+
+
 def race(
     functions: Mapping[str, Callable[[], object]],
     *,
@@ -64,16 +91,11 @@ def race(
     turn: float = 0.05,
     label: str = "",
 ) -> dict[str, float]:
-    """Seconds per call of each function, already warm: the best of `rounds` interleaved turns of `turn` seconds."""
-    time_turn = _cuda_turn if device.type == "cuda" else _cpu_turn
-    best = dict.fromkeys(functions, float("inf"))
-    gc.disable()
-    try:
-        for index in range(rounds):
-            for name, function in functions.items():
-                progress(f"{label} round {index + 1}/{rounds}: {name}")
-                best[name] = min(best[name], time_turn(function, turn))
-    finally:
-        gc.enable()
-        progress("")
-    return best
+    """The best of each function's turns."""
+    times = take_turns(functions, device=device, rounds=rounds, turn=turn, label=label)
+    return {name: min(each, default=float("inf")) for name, each in times.items()}
+
+
+def median_ratio(times: Sequence[float], other_times: Sequence[float]) -> float:
+    """Taken within each round, so that a machine whose speed drifts slows both sides alike."""
+    return statistics.median(a / b for a, b in zip(times, other_times, strict=True))
