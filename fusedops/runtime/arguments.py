@@ -3,6 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -28,6 +29,29 @@ class Binder:
             (len(meta.inputs) + index, None if attr.is_list else _PYTHON_TYPES[attr.type], attr)
             for index, attr in enumerate(meta.attrs)
         ]
+        self.integer_limits = [(index, _limit(attr)) for index, exact_type, attr in self.attrs if exact_type is int]
+        # For each count of positional arguments, the others by name, with their defaults.
+        defaults = [_REQUIRED] * self.required + self.defaults[self.required :]
+        pairs = list(zip(self.names, defaults, strict=True))
+        self._remaining = [dict(pairs[given:]) for given in range(len(pairs) + 1)]
+
+    def arrange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The arguments in declared order, unchecked. For a wrong call, their types fail `takes_as_they_are`."""
+        if len(args) > len(self.names):
+            return args
+        return (*args, *(self._remaining[len(args)] | kwargs).values())
+
+    def takes_as_they_are(self, types: Sequence[type]) -> bool:
+        """Whether `bind` accepts arguments of these types unchanged, provided that integers are within their limits."""
+        return (
+            len(types) == len(self.names)
+            and not self.lists
+            and all(
+                issubclass(types[i], torch.Tensor) or (optional and types[i] is NoneType)
+                for i, optional in self.tensors
+            )
+            and all(types[index] is exact_type for index, exact_type, _ in self.attrs)
+        )
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The inputs, then the attributes, in declared order."""
@@ -102,8 +126,7 @@ class Binder:
             # A traced integer may have no value yet. The kernel's wrapper checks it when it has one.
             if isinstance(value, torch.SymInt) or torch.compiler.is_dynamo_compiling():
                 return value
-            limit = 1 << (31 if attr.item_type == "int" else 63)
-            if not -limit <= int(value) < limit:
+            if not -_limit(attr) <= int(value) < _limit(attr):
                 raise OverflowError(f"{self.meta.name}: `{attr.name}` must fit in {attr.item_type}, got {value}")
             return int(value)
         elif wanted is float and isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
@@ -113,6 +136,10 @@ class Binder:
         elif isinstance(value, torch.Tensor) and value.dim() == 0 and torch.jit.is_tracing():
             return self._scalar(attr, value.item())  # there, a size is a tensor
         raise TypeError(f"{self.meta.name}: `{attr.name}` must be {attr.type}, got {type(value).__name__} {value!r}")
+
+
+def _limit(attr: Attr) -> int:
+    return 1 << (31 if attr.item_type == "int" else 63)
 
 
 def _slot_annotation(slot: Slot) -> Any:

@@ -1,14 +1,11 @@
-"""What one call keeps for its backward, and the backward itself.
+"""What a call keeps for its backward, and the backward itself. All that the declaration fixes is worked out once.
 
-An op is differentiated by the first of these that applies:
-    a grad op called for an op with a rule    the rule's vjp
-    it has a grad op                          that op's kernel
-    it has a rule                             the rule, which autograd can differentiate again
-Otherwise its backward is an error.
+An op is differentiated by its grad op if it has one, and otherwise by its rule or formula, which autograd can
+differentiate again. With neither, its backward is an error.
 """
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from types import MappingProxyType
 from typing import Any
 
@@ -16,165 +13,181 @@ import torch
 from torch import Tensor
 
 from fusedops.meta.declaration import grad_name, primal_name
+from fusedops.runtime.convention import RuleBehind
 from fusedops.runtime.formula import Formula
 from fusedops.runtime.infer import encode_layout
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.missing_derivative import missing_derivative
 from fusedops.runtime.rule import Rule, Summary
-from fusedops.runtime.values import Value, flatten, map_tensors, tensors_of, unflatten
-
-# From a grad op's rule tensors to its outputs, as the rule computes them.
-RuleFunction = Callable[[Sequence[Value]], list[Value]]
+from fusedops.runtime.values import Picker, Value, flatten, map_tensors, picker, tensors_of, unflatten
 
 
-class _Pending(threading.local):
-    """The rule behind the grad op that this thread is calling. A function cannot go through the dispatcher."""
-
-    rule: RuleFunction | None = None
-
-
-pending = _Pending()
-
-
-class Wiring:
-    """The part of the backward that is the same for every call of `kernel` with this rule."""
-
-    def __init__(self, kernel: KernelOp, rule: Rule | Formula | None) -> None:
-        meta, grad = kernel.meta, kernel.grad
-        self.kernel = kernel
-        self.rule = rule
-        self.names = [slot.name for slot in (*meta.inputs, *meta.outputs)]
-        self.gradient_names = [grad_name(slot.name) for slot in meta.outputs]
-        by_kernel = [slot.name for slot in grad.meta.inputs] if grad else []
-        by_rule = rule.reads if rule else []
-        self.kept = [index for index, name in enumerate(self.names) if name in by_kernel or name in by_rule]
-        self.kept_outputs = sum(1 << index - len(meta.inputs) for index in self.kept if index >= len(meta.inputs))
-        self.reads_gradient = [name in (by_kernel or by_rule) for name in self.gradient_names]
-        self.grad_inputs = by_kernel
-        self.attr_names = [attr.name for attr in meta.attrs]
-        self.grad_attrs = [self.attr_names.index(attr.name) for attr in grad.meta.attrs] if grad else []
-        # For each output of the grad op: the input that it is the gradient of, and whether `layouts` must describe it.
-        self.targets: list[tuple[int, bool]] = []
-        # The grad op's outputs that the double-grad op reads, or reads the gradient of.
-        self.read_by_double: list[bool] = []
-        if grad:
-            by_double = [slot.name for slot in grad.grad.meta.inputs] if grad.grad and not rule else []
-            for slot in grad.meta.outputs:
-                described = grad.meta.mirrored_input(slot) is None and slot in grad.meta.returned_outputs
-                self.targets.append((self.names.index(primal_name(slot.name)), described))
-                self.read_by_double.append(slot.name in by_double or grad_name(slot.name) in by_double)
-        self.described = [index for index, described in self.targets if described]
-        self.several_outputs = len(meta.outputs) > 1 or meta.outputs[0].is_list
-        self.reads_summaries = bool(rule) or any(self.read_by_double)
-
-
-class Backward:
-    """Holds no tensor: those go through save_for_backward, so that hooks see them and backward frees them."""
+class Notes:
+    """What a backward must know of tensors that are not kept. It holds none, so that hooks see all that are."""
 
     layouts: Mapping[int, list[Any]] = MappingProxyType({})
     summaries: Sequence[Summary] = ()
-    zeros: Sequence[Any] = ()
+    output_zeros: Sequence[Any] = ()
     input_zeros: Sequence[Any] = ()
 
-    def __init__(self, wiring: Wiring, inputs: Sequence[Value], attrs: Sequence[Any], outputs: list[Value]) -> None:
-        self.wiring = wiring
-        self.attrs = attrs
-        if wiring.described:
-            self.layouts = {index: encode_layout(inputs[index]) for index in wiring.described}
-        if wiring.reads_summaries:
-            self.summaries = [Summary(value) for value in inputs]
-        if wiring.several_outputs:
-            self.zeros = [map_tensors(_zeros_later, value) for value in outputs]
-        if not (wiring.targets or wiring.rule):
-            self.input_zeros = [map_tensors(_zeros_later, value) for value in inputs]
 
-    def __call__(self, kept: list[Value], upstream: list[Any], needs: Sequence[bool]) -> list[Value]:
-        """One gradient for each input."""
-        wiring = self.wiring
-        if not (wiring.targets or wiring.rule):
-            return self._refuse(upstream)
-        tensors = {wiring.names[index]: value for index, value in zip(wiring.kept, kept, strict=True)}
+NO_NOTES = Notes()
+
+
+class Backward:
+    """The backward of `kernel` through this grad op and this rule. Recorded graphs keep it when a new rule is set."""
+
+    def __init__(self, kernel: KernelOp, grad: KernelOp | None, rule: Rule | Formula | None) -> None:
+        meta = self.meta = kernel.meta
+        self.grad = grad
+        self.rule = rule
+        names = [slot.name for slot in (*meta.inputs, *meta.outputs)]
+        gradient_names = [grad_name(slot.name) for slot in meta.outputs]
+        by_kernel = [slot.name for slot in grad.meta.inputs] if grad else []
+        by_rule = rule.reads if rule else []
+
+        kept = [index for index, name in enumerate(names) if name in by_kernel or name in by_rule]
+        # From the inputs and outputs to those that are saved.
+        self.keep = picker(kept)
+        self.kept_outputs = sum(1 << index - len(meta.inputs) for index in kept if index >= len(meta.inputs))
+        self.unread = [index for index, name in enumerate(gradient_names) if name not in (by_kernel or by_rule)]
+        # A backward knows what was kept, the upstream gradients and the attributes, in that order.
+        known = [*(names[index] for index in kept), *gradient_names, *(attr.name for attr in meta.attrs)]
+        self._rule_values = picker([known.index(name) for name in by_rule])
+        grad_attrs = [attr.name for attr in grad.meta.attrs] if grad else []
+        self._grad_values = picker([known.index(name) for name in (*by_kernel, *grad_attrs)])
+
+        # For each output of the grad op, the input that it is the gradient of.
+        grad_outputs = grad.meta.outputs if grad else ()
+        self._targets = [names.index(primal_name(slot.name)) for slot in grad_outputs]
+        self._described = [
+            index
+            for index, slot in zip(self._targets, grad_outputs, strict=True)
+            if grad and grad.meta.mirrored_input(slot) is None and slot in grad.meta.returned_outputs
+        ]
+        double = grad.grad if grad and not isinstance(rule, Rule) else None
+        by_double = [slot.name for slot in double.meta.inputs] if double else []
+        # The inputs whose gradients the double-grad op reads, or reads the gradient of.
+        self._read_by_double = [
+            index
+            for index, slot in zip(self._targets, grad_outputs, strict=True)
+            if slot.name in by_double or grad_name(slot.name) in by_double
+        ]
+        self._request = cache(self._make_request)
+
+        # Where a gradient may reach one output and not another, zeros stand for the other's.
+        reachable = [slot for slot in meta.outputs if double or not slot.saved]
+        is_partial = len(reachable) > 1 or any(slot.is_list for slot in reachable)
+        self._filled = [
+            index
+            for index, slot in enumerate(meta.outputs)
+            if is_partial and not slot.saved and (rule or index not in self.unread)
+        ]
+        self._reads_summaries = isinstance(rule, Rule) or bool(self._read_by_double)
+        self.takes_notes = bool(self._described or self._reads_summaries or self._filled or not (grad or rule))
+        self._may_have_tangents = kernel.may_have_tangents
+
+    def take_notes(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Notes:
+        notes = Notes()
+        if self._described:
+            notes.layouts = {index: encode_layout(inputs[index]) for index in self._described}
+        if self._reads_summaries:
+            notes.summaries = [Summary(value) for value in inputs]
+        if self._filled:
+            notes.output_zeros = [map_tensors(_zeros_later, outputs[index]) for index in self._filled]
+        if not (self.grad or self.rule):
+            notes.input_zeros = [map_tensors(_zeros_later, value) for value in inputs]
+        return notes
+
+    def gradients(
+        self,
+        kept: Sequence[Value],
+        upstream: Sequence[Any],
+        attrs: Sequence[Any],
+        notes: Notes,
+        needs: tuple[bool, ...],
+    ) -> Sequence[Value]:
+        """One for each input."""
+        if not (self.grad or self.rule):
+            return self._refuse(upstream, notes)
         refusals = []
-        for index, gradient in enumerate(upstream):
-            if not wiring.reads_gradient[index]:
-                refusals += [self._refuse_output(index, item) for item in tensors_of(gradient) if item is not None]
-            if (
-                self.zeros
-                and (wiring.reads_gradient[index] or wiring.rule)
-                and not wiring.kernel.meta.outputs[index].saved
-            ):
-                gradient = _or_zeros(gradient, self.zeros[index])
-            tensors[wiring.gradient_names[index]] = gradient
-        gradients = self._by_kernel(tensors, needs) if wiring.targets else self._by_rule(tensors, needs)
+        for index in self.unread:
+            if upstream[index] is not None:
+                refusals += [
+                    self._refuse_output(index, item) for item in tensors_of(upstream[index]) if item is not None
+                ]
+        if self._filled:
+            upstream = list(upstream)
+            for index, zeros in zip(self._filled, notes.output_zeros, strict=True):
+                upstream[index] = _or_zeros(upstream[index], zeros)
+
+        known = (*kept, *upstream, *attrs)
+        if self.grad:
+            gradients = self._by_kernel(self.grad, known, attrs, notes, needs)
+        else:
+            gradients = self._by_rule(self._rule_values(known), attrs, notes, needs)
         for zero in refusals:
             gradients = [map_tensors(zero.add, gradient) for gradient in gradients]
         return gradients
 
-    def _by_rule(self, tensors: dict[str, Value], needs: Sequence[bool]) -> list[Value]:
-        assert self.wiring.rule
-        return self.wiring.rule.gradients(tensors, self.attrs, self.summaries, needs)
+    def _by_rule(self, read: Sequence[Value], attrs: Sequence[Any], notes: Notes, needs: Sequence[bool]) -> list[Value]:
+        assert self.rule
+        return self.rule.gradients(dict(zip(self.rule.reads, read, strict=True)), attrs, notes.summaries, needs)
 
-    def _by_kernel(self, tensors: dict[str, Value], needs: Sequence[bool]) -> list[Value]:
-        wiring = self.wiring
-        grad = wiring.kernel.grad
-        assert grad
+    def _by_kernel(
+        self, grad: KernelOp, known: Sequence[Any], attrs: Sequence[Any], notes: Notes, needs: tuple[bool, ...]
+    ) -> Sequence[Value]:
         again = torch.is_grad_enabled()
-        wanted = 0
-        layouts: list[Any] = []
-        for bit, (index, described) in enumerate(wiring.targets):
-            if needs[index] or (again and wiring.read_by_double[bit] and self.summaries[index].differentiable):
-                wanted |= 1 << bit
-                if described:
-                    layouts += self.layouts[index]
-        gradients: list[Value] = [None] * len(needs)
+        also = tuple(i for i in self._read_by_double if notes.summaries[i].differentiable) if again else ()
+        wanted, described, by_input = self._request(needs, also)
         if not wanted:
-            return gradients
-
-        args = grad.lower([*map(tensors.get, wiring.grad_inputs), *(self.attrs[index] for index in wiring.grad_attrs)])
-        if again and wiring.rule:
-            rule_tensors, rule = self._rule_behind_kernel(tensors, needs)
-            outer, pending.rule = pending.rule, rule
-            try:
-                result = grad.op(*args, wanted, layouts, rule_tensors)
-            finally:
-                pending.rule = outer
+            return [None] * len(needs)
+        layouts = [word for index in described for word in notes.layouts[index]] if described else []
+        args = grad.convention.grad_args(self._grad_values(known), wanted, layouts)
+        if self.rule and (again or self._may_have_tangents()):
+            result = grad.convention.call_with_rule(grad.op, args, self._rule_behind(known, attrs, notes, needs))
         else:
-            result = grad.call(*args, wanted, layouts, [])
-        for (index, _), gradient in zip(wiring.targets, grad.outputs(result), strict=True):
-            if needs[index]:
-                gradients[index] = gradient
-        return gradients
+            result = grad.call(*args)
+        return by_input((result, None) if len(self._targets) == 1 else (*result, None))
 
-    def _rule_behind_kernel(
-        self, tensors: dict[str, Value], needs: Sequence[bool]
-    ) -> tuple[list[Tensor], RuleFunction]:
-        assert self.wiring.rule
-        read = [name for name in self.wiring.rule.reads if tensors[name] is not None]
-        absent: dict[str, Value] = {name: None for name in self.wiring.rule.reads if name not in read}
-        flat, structure = flatten(tensors[name] for name in read)
+    def _make_request(self, needs: tuple[bool, ...], also: tuple[int, ...]) -> tuple[int, list[int], Picker]:
+        """The grad op's `needs`, the inputs in its `layouts`, and how to pick gradients from its results and None."""
+        wanted = [index for index in self._targets if needs[index] or index in also]
+        positions = [
+            self._targets.index(index) if need and index in self._targets else -1 for index, need in enumerate(needs)
+        ]
+        bits = sum(1 << self._targets.index(index) for index in wanted)
+        return bits, [index for index in wanted if index in self._described], picker(positions)
 
-        def rule(rule_tensors: Sequence[Value]) -> list[Value]:
-            gradients = self._by_rule(absent | dict(zip(read, unflatten(rule_tensors, structure), strict=True)), needs)
-            return [gradients[index] for index, _ in self.wiring.targets]
+    def _rule_behind(
+        self, known: Sequence[Any], attrs: Sequence[Any], notes: Notes, needs: Sequence[bool]
+    ) -> RuleBehind:
+        flat, structure = flatten(self._rule_values(known))
+        present = [tensor is not None for tensor in flat]
 
-        return flat, rule
+        def function(tensors: Sequence[Value]) -> list[Value]:
+            given = iter(tensors)
+            read = unflatten([next(given) if is_present else None for is_present in present], structure)
+            gradients = self._by_rule(read, attrs, notes, needs)
+            return [gradients[index] for index in self._targets]
 
-    def _refuse(self, upstream: list[Any]) -> list[Value]:
-        meta = self.wiring.kernel.meta
+        return RuleBehind([tensor for tensor in flat if tensor is not None], function, isinstance(self.rule, Formula))
+
+    def _refuse(self, upstream: Sequence[Any], notes: Notes) -> list[Value]:
+        meta = self.meta
         remedy = ("FUSEDOPS_GRAD_OP", "FUSEDOPS_DOUBLE_GRAD_OP", "")[meta.order]
         message = (
             f"{meta.name} has no {('first', 'second', 'third')[meta.order]} derivative: "
-            f"{f'declare a {remedy}, or ' if remedy else ''}give it a rule with set_grad"
+            f"{f'declare a {remedy}, or ' if remedy else ''}give it a rule with set_grad or a formula with set_formula"
         )
         gradient = next(item for item in flatten(upstream)[0] if item is not None)
         zero = missing_derivative(gradient, message, unless_zero=False)
-        return [map_tensors(zero.add, _or_zeros(None, zeros)) for zeros in self.input_zeros]
+        return [map_tensors(zero.add, _or_zeros(None, zeros)) for zeros in notes.input_zeros]
 
     def _refuse_output(self, index: int, gradient: Tensor) -> Tensor:
-        meta = self.wiring.kernel.meta
-        name = meta.outputs[index].name
+        name = self.meta.outputs[index].name
         message = (
-            f"{meta.title}: a gradient reached the output `{name}`, but the op's backward does not read it. "
+            f"{self.meta.title}: a gradient reached the output `{name}`, but the op's backward does not read it. "
             f"Make the backward take {grad_name(name)}, or detach() that output."
         )
         return missing_derivative(gradient, message, unless_zero=True)

@@ -70,7 +70,7 @@ def _bind_unchecked(kernel: KernelOp, binary: Binary) -> Callable[..., Any]:
 
 
 def _after_checking_storage(kernel: KernelOp, call: Callable[..., Any]) -> Callable[..., Any]:
-    count, has_lists = kernel.input_count, kernel.has_lists
+    count, has_lists = kernel.convention.input_count, kernel.has_lists
 
     def run(*args: Any) -> Any:
         if not is_plainly_intact(flatten(args[:count])[0] if has_lists else args[:count]):

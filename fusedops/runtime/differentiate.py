@@ -1,13 +1,15 @@
 """Derivatives of a Python function from a list of slots' values to another."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from fusedops.runtime.torch_private import is_transform_wrapper, transforms_active
-from fusedops.runtime.values import Value, flatten, is_differentiable, spread, unflatten
+from fusedops.runtime.torch_private import forward_mode_active, is_transform_wrapper, new_jvp_level, transforms_active
+from fusedops.runtime.values import Value, flatten, is_differentiable, map_tensors, spread, unflatten
 
 Function = Callable[[list[Value]], Sequence[Value]]
 FlatFunction = Callable[..., Sequence[Tensor | None]]
@@ -27,6 +29,20 @@ def vjp(function: Function, primals: Sequence[Value], needs: Sequence[bool], cot
 
     found = _flat_vjp(of_varying, [flat[index] for index in varying], weights) if varying else []
     return unflatten(_replaced([None] * len(flat), varying, found), structure)
+
+
+def jvp(function: Function, primals: Sequence[Value], tangents: Sequence[Any], *, own_level: bool) -> list[Value]:
+    """Within a dual level that is already open. With `own_level`, the primals may have tangents of outer transforms."""
+    flat, structure = flatten(primals)
+    with new_jvp_level() if own_level else nullcontext(lambda tensor: tensor) as unwrap:
+        pairs = zip(flat, spread(tangents, structure), strict=True)
+        duals = [x if tangent is None else forward_ad.make_dual(x, tangent, level=0) for x, tangent in pairs]
+
+        def tangent_of(output: Tensor | None) -> Tensor | None:
+            tangent = None if output is None else forward_ad.unpack_dual(output, level=0).tangent
+            return None if tangent is None else unwrap(tangent)
+
+        return [map_tensors(tangent_of, value) for value in function(unflatten(duals, structure))]
 
 
 def _replaced(items: Sequence[Any], positions: Sequence[int], replacements: Sequence[Any]) -> list[Any]:
@@ -58,9 +74,11 @@ def _flat_vjp(
         return gradients
 
     create_graph = torch.is_grad_enabled()
+    # Detaching would drop a tangent.
+    detach = torch.clone if forward_mode_active() else torch.detach
     with torch.enable_grad():
         # A view has no history of its own to share with another primal, which makes the derivatives partial.
-        leaves = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in primals]
+        leaves = [x.view_as(x) if x.requires_grad else detach(x).requires_grad_() for x in primals]
         pairs = [(y, v) for y, v in zip(*projected(*leaves), strict=True) if y.requires_grad]
         if not pairs:
             return [None] * len(primals)

@@ -73,14 +73,16 @@ class Formula:
         primals = [tensors[slot.name] for slot in self.meta.inputs]
         return vjp(lambda values: self.outputs_like(upstream, [*values, *attrs]), primals, needs, upstream)
 
-    def stands_in(self, values: Sequence[Any], kernel_devices: Collection[str]) -> bool:
-        """Whether it runs in the kernel's place: on a device with no kernel, when asked to, or for ONNX export."""
+    def replaces_kernel(self, values: Sequence[Any], kernel_devices: Collection[str]) -> bool:
+        """Whether the call's device has no kernel, or the user has turned its kernels off."""
         for index in self._on_device:
-            for tensor in tensors_of(values[index]):
-                if isinstance(tensor, Tensor):
-                    kind = "cpu" if tensor.is_cpu else tensor.device.type
-                    return kind in formula_devices or not (kind in kernel_devices or kind == "meta") or _is_for_onnx()
-        return _is_for_onnx()
+            tensor = values[index]
+            if isinstance(tensor, list) and tensor:
+                tensor = tensor[0]
+            if isinstance(tensor, Tensor):
+                kind = "cpu" if tensor.is_cpu else tensor.device.type
+                return kind in formula_devices or not (kind in kernel_devices or kind == "meta")
+        return False
 
     def stand_in(self, values: Sequence[Any]) -> list[Value]:
         """`outputs`, with the effects of the op: it writes its in-place inputs, and returns none of the others."""
@@ -99,7 +101,7 @@ class Formula:
         return outputs
 
 
-def _is_for_onnx() -> bool:
+def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 

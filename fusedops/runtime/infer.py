@@ -21,6 +21,8 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 def encode_layout(value: Value) -> list[Any]:
     """What a grad op must know of an input that it does not take: a count, then (dtype, rank, sizes...) for each."""
+    if isinstance(value, Tensor):
+        return [1, _CODES[value.dtype], value.dim(), *value.shape]
     tensors = tensors_of(value)
     return [len(tensors), *(word for tensor in tensors for word in (_CODES[tensor.dtype], tensor.dim(), *tensor.shape))]
 

@@ -11,14 +11,14 @@ from fusedops.runtime.tensor_checks import check_storage, check_writable
 from fusedops.runtime.values import Value, as_result, flatten, map_tensors, tensors_of
 
 
-def call_in_place(kernel: KernelOp, args: list[Any]) -> list[Value]:
+def call_in_place(kernel: KernelOp, args: Sequence[Any]) -> list[Value]:
     """One value for each output; the in-place ones are left for the caller to fill in."""
     assert kernel.mutating
     meta = kernel.meta
     # torch.compile cannot functionalize an op that both mutates and returns a list.
-    if _is_differentiated(args) or any(slot.is_list for slot in meta.returned_outputs):
+    if _is_differentiated(kernel, args) or any(slot.is_list for slot in meta.returned_outputs):
         return _through_copies(kernel, args)
-    if torch_private.nothing_precedes_autograd(flatten(args[: kernel.input_count])[0]):
+    if torch_private.nothing_precedes_autograd(flatten(kernel.convention.inputs(args))[0]):
         check_writable(meta, args)
         _bump_versions(kernel, args)
         with torch_private.below_autograd():
@@ -38,7 +38,7 @@ def autograd_kernel(kernel: KernelOp) -> Any:
     assert op
 
     def run(keys: Any, *args: Any) -> Any:
-        if not _is_recording(args):
+        if not (_is_recording(args) or kernel.may_have_tangents()):
             with torch_private.skipping_autograd():
                 return op.redispatch(keys & torch_private.FROM_VERSION_BUMP, *args)
         pairs = zip(meta.outputs, _through_copies(kernel, args), strict=True)
@@ -51,8 +51,8 @@ def _is_recording(args: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in flatten(args)[0])
 
 
-def _is_differentiated(args: Sequence[Any]) -> bool:
-    return _is_recording(args) or torch_private.transforms_active() or torch_private.forward_mode_active()
+def _is_differentiated(kernel: KernelOp, args: Sequence[Any]) -> bool:
+    return _is_recording(args) or torch_private.transforms_active() or kernel.may_have_tangents()
 
 
 def _through_copies(kernel: KernelOp, args: Sequence[Any]) -> list[Value]:
@@ -83,8 +83,8 @@ def resolving_kernel(kernel: KernelOp) -> Any:
     def run(*args: Any) -> Any:
         check_storage(meta, args)
         check_writable(meta, args)
-        resolved = [map_tensors(lambda x: x.resolve_conj().resolve_neg(), arg) for arg in args[: kernel.input_count]]
-        result = op(*resolved, *args[kernel.input_count :])
+        resolved = [map_tensors(lambda x: x.resolve_conj().resolve_neg(), arg) for arg in args[: len(meta.inputs)]]
+        result = op(*resolved, *args[len(meta.inputs) :])
         for slot, given, used in zip(meta.inputs, args, resolved, strict=False):
             for target, source in zip(tensors_of(given), tensors_of(used), strict=True):
                 if slot.name in meta.inplace and (target.is_conj() or target.is_neg()):

@@ -1,34 +1,41 @@
-"""One declaration as an op of the dispatcher. schema.py lists its arguments."""
+"""One declaration as an op of the dispatcher. convention.py lists its arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusedops.meta import OpMeta
 from fusedops.runtime import infer, schema, torch_private
+from fusedops.runtime.convention import Convention
 from fusedops.runtime.formula import Formula
 from fusedops.runtime.rule import Rule
 from fusedops.runtime.tensor_checks import check_dense, check_storage
 from fusedops.runtime.torch_private import OpOverload
 from fusedops.runtime.values import Value, as_result, map_tensors
 
+if TYPE_CHECKING:
+    from fusedops.runtime.autograd import AutogradKernel
+    from fusedops.runtime.forward_mode import Point
+
 
 class KernelOp:
     """`op` is functional. For an in-place declaration it runs `mutating`, which has the kernels, on copies."""
 
+    autograd: "AutogradKernel"  # set by registration
+
     def __init__(self, meta: OpMeta, library: torch.library.Library) -> None:
         self.meta = meta
-        self.input_count = len(meta.inputs)
-        self.attrs_end = self.input_count + len(meta.attrs)
+        self.convention = Convention(meta)
         self.has_lists = any(slot.is_list for slot in (*meta.inputs, *meta.outputs))
-        self.optional_lists = schema.optional_lists(meta)
         self.written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
-        self.needs_at = schema.needs_index(meta)
         self.devices = {kernel.device for kernel in meta.kernels}
         # The author's rule, or else the formula.
         self.rule: Rule | Formula | None = None
         self.formula: Formula | None = None
+        # Where it is set, tangents come from here first: see forward_mode.of_op.
+        self.tangent_kernel: Callable[[Point, list[Value]], Sequence[Value] | None] | None = None
+        self._traced_with_tangents = False
         self.infer: Callable[..., Any] | None = None
         # The same op under the name that saved programs use, for as long as that name runs this build.
         self.stable: KernelOp | None = None
@@ -53,24 +60,13 @@ class KernelOp:
     def chain(self) -> list["KernelOp"]:
         return [self, *(self.grad.chain() if self.grad else [])]
 
-    def lower(self, values: list[Any]) -> list[Any]:
-        """Inputs and attributes, as the arguments before `needs`."""
-        if not self.optional_lists:
-            return values
-        lowered = [*values, *(values[index] is not None for index in self.optional_lists)]
-        for index in self.optional_lists:
-            lowered[index] = values[index] or []
-        return lowered
-
-    def inputs(self, args: Sequence[Any]) -> list[Value]:
-        inputs = list(args[: self.input_count])
-        for position, index in enumerate(self.optional_lists, self.attrs_end):
-            if not args[position]:
-                inputs[index] = None
-        return inputs
-
-    def attrs(self, args: Sequence[Any]) -> Sequence[Any]:
-        return args[self.input_count : self.attrs_end]
+    def may_have_tangents(self) -> bool:
+        """torch.compile's graphs open a dual level without telling Python, so having been traced in one counts too."""
+        if not torch_private.forward_mode_active():
+            return self._traced_with_tangents
+        if not torch.compiler.is_dynamo_compiling() and torch_private.is_tracing():
+            self._traced_with_tangents = True
+        return True
 
     def outputs(self, result: Any) -> list[Value]:
         """The op's result, as one value for each output."""
@@ -110,9 +106,10 @@ class KernelOp:
     def _fake_outputs(self, args: Sequence[Any]) -> list[Value]:
         if self.current_version and torch_private.is_tracing():
             torch_private.salt_compile_cache(self.op.name(), self.current_version())
-        inputs, attrs, needs = self.inputs(args), self.attrs(args), args[self.needs_at]
+        convention = self.convention
+        inputs, attrs, needs = convention.inputs(args), convention.attrs(args), convention.needs(args)
         if self.meta.order:
-            outputs = infer.grad_outputs(self.meta, inputs, attrs, needs, args[self.needs_at + 1])
+            outputs = infer.grad_outputs(self.meta, inputs, attrs, needs, convention.layouts(args))
         else:
             outputs = infer.forward_outputs(self.meta, inputs, attrs, needs, self.infer, self.formula)
         return [

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from fusedops.meta import OpMeta
 from fusedops.meta.describe import describe
 from fusedops.runtime import formula, public_op, schema
 from fusedops.runtime.arguments import Binder
+from fusedops.runtime.eager import eager_caller
 from fusedops.runtime.fingerprint import fingerprint
-from fusedops.runtime.formula import Formula
+from fusedops.runtime.formula import Formula, is_exporting_to_onnx
 from fusedops.runtime.infer import left_to_formula
 from fusedops.runtime.inplace import call_in_place
 from fusedops.runtime.kernel_op import KernelOp
@@ -60,8 +62,8 @@ class Operator:
         self.build = build
         self.rule: Rule | None = None
         self.public_op: OpOverload | None = None  # None once a later load has taken the name
-        self._visible = [index for index, slot in enumerate(meta.outputs) if not slot.saved]
-        self._needs = sum(1 << index for index in self._visible)
+        self.visible = [index for index, slot in enumerate(meta.outputs) if not slot.saved]
+        self.needs = sum(1 << index for index in self.visible)
         self._public_outputs = schema.public_outputs(meta)
         self._written = {
             index: meta.mirrored_input(slot) or 0
@@ -69,8 +71,6 @@ class Operator:
             if slot not in meta.returned_outputs
         }
         self._optional_lists = [index for index, slot in enumerate(meta.outputs) if slot.optional and slot.is_list]
-        # Such an op's arguments and results need no rearranging.
-        self._is_plain = not (kernel.has_lists or kernel.mutating) and len(self._visible) == len(meta.outputs)
         self.function = self._make_function()
         self._revise()
 
@@ -108,16 +108,15 @@ class Operator:
         return [rule.function if rule else None, self.kernel.infer, formula.function if formula else None]
 
     def runs_formula(self, values: list[Any]) -> bool:
-        kernel = self.kernel
-        return kernel.formula is not None and kernel.formula.stands_in(values, kernel.devices)
+        formula = self.kernel.formula
+        return formula is not None and (formula.replaces_kernel(values, self.kernel.devices) or is_exporting_to_onnx())
 
     def run(self, values: list[Any], traced: bool) -> list[Value]:
         """One value for each output, from the inputs and attributes."""
         if self.kernel.formula and self.runs_formula(values):
             return self.kernel.formula.stand_in(values)
         kernel = self.kernel.for_this_call()
-        # The C++ wrapper holds traced outputs to their default shapes, unless a function replaces those.
-        args = [*kernel.lower(values), self._needs, self.build if traced and self._has_default_shapes else ""]
+        args = kernel.convention.forward_args(values, self.needs, default_shapes=traced and self._has_default_shapes)
         if kernel.mutating:
             return call_in_place(kernel, args)
         return kernel.outputs(kernel.op(*args) if traced else kernel.call(*args))
@@ -127,11 +126,7 @@ class Operator:
         traced = torch.compiler.is_compiling()
         public = self.public_op
         version = _traced_version(self._revision) if traced else ""
-        if self.runs_formula(values):
-            public = None
-        elif not (traced or (has_dispatch_modes() and public and flop_counters(public))):
-            if self._is_plain:
-                return self.kernel.call(*values, self._needs, "")
+        if not (traced or (has_dispatch_modes() and public and flop_counters(public))) or self.runs_formula(values):
             public = None
         outputs: Any
         if public is not None:
@@ -145,7 +140,7 @@ class Operator:
                 outputs[index] = None
         for index, source in self._written.items():
             outputs[index] = values[source]
-        return as_result([outputs[index] for index in self._visible])
+        return as_result([outputs[index] for index in self.visible])
 
     def add_alias(self, alias: KernelOp) -> None:
         self._aliases.append(alias)
@@ -168,7 +163,13 @@ class Operator:
         # Dynamo guards on this, and so compiles again.
         self._revision = secrets.token_hex(8)
         _by_revision[self._revision] = self
+        self._owner._call = self._first_call
         self._update_aliases()
+
+    def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Loading a library makes no closure for an op that is never called."""
+        self._owner._call = eager_caller(self)
+        return self._owner._call(args, kwargs)
 
     def _update_aliases(self) -> None:
         kernel = self.kernel
@@ -179,6 +180,8 @@ class Operator:
     def _make_function(self) -> Op:
         def template(_ops: Ops, /, *args: Any, **kwargs: Any) -> Any:
             # Not a closure, which torch 2.11's Dynamo cannot follow in a method that a module holds.
+            if not is_dynamo_compiling():
+                return _ops._call(args, kwargs)
             (operator,) = _ops._operators.values()
             return operator.call(args, kwargs)
 
@@ -199,7 +202,7 @@ class Operator:
         function.set_infer = self.set_infer
         function._operator = self
         # A method is pickled as an attribute of its object.
-        owner = Ops(self.library_name, None, {})
+        owner = self._owner = Ops(self.library_name, None, {})
         owner._operators[self.meta.name] = self
         return cast(Op, vars(owner).setdefault(self.meta.name, types.MethodType(function, owner)))
 
@@ -219,6 +222,9 @@ class Ops:
 
     Pickles name this class: it must keep its name, its module and its arguments.
     """
+
+    # Of the object to which one operator's function is bound: how to call that operator.
+    _call: Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
     def __init__(self, name: str, path: Path | None, operators: dict[str, Operator]) -> None:
         self.name = name

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from fusedops.meta import Attr, OpMeta, Slot
 from fusedops.meta.shapes import OPERATORS, Dim
 from fusedops.meta.slots import DTYPE_CODES
-from fusedops.runtime.schema import needs_index, optional_lists
+from fusedops.runtime.convention import Convention
 
 _TENSOR, _OPTIONAL_TENSOR, _TENSOR_LIST, _SCALAR, _SCALAR_LIST, _STRING, _STRING_LIST = range(7)
+_KIND_BY_TYPE = {"int": _SCALAR, "str": _STRING, "SymInt[]": _SCALAR_LIST, "Tensor[]": _TENSOR_LIST}
 _CONSTANT, _SYMBOL, _FIRST_OPERATOR = range(3)
 _ANY_DTYPE, _SHARED_DTYPE, _ACCUMULATOR_DTYPE = -1, -2, -3
 _NONE, _LIKE_LAYOUT = -1, -2
@@ -20,6 +21,7 @@ class Plan:
 
 
 def encode_plan(meta: OpMeta) -> Plan:
+    convention = Convention(meta)
     slots = (*meta.inputs, *meta.outputs)
     symbols = list(dict.fromkeys(name for slot in slots if slot.shape for name in slot.shape.names))
     plan = Plan([len(symbols)], [meta.title, *symbols])
@@ -28,19 +30,16 @@ def encode_plan(meta: OpMeta) -> Plan:
     for attr in meta.attrs:
         symbol = symbols.index(attr.name) if attr.name in symbols else _NONE
         arguments.append((attr.name, _attr_kind(attr), attr.item_type == "int", symbol))
-    own_kinds = [_SCALAR] * (len(optional_lists(meta)) + 1) + (
-        [_SCALAR_LIST, _TENSOR_LIST] if meta.order else [_STRING]
-    )
+    own_kinds = [_SCALAR] * len(convention.given_at) + [_KIND_BY_TYPE[kind] for kind, _ in convention.trailing]
     arguments += [("", kind, False, _NONE) for kind in own_kinds]
     plan.numbers.append(len(arguments))
     for name, *numbers in arguments:
         plan.strings.append(name)
         plan.numbers += numbers
 
-    given_at = {index: len(meta.inputs) + len(meta.attrs) + nth for nth, index in enumerate(optional_lists(meta))}
     plan.numbers.append(len(meta.inputs))
     for index, slot in enumerate(meta.inputs):
-        flags = [slot.name in meta.strided, slot.name in meta.inplace, given_at.get(index, _NONE), _NONE]
+        flags = [slot.name in meta.strided, slot.name in meta.inplace, convention.given_at.get(index, _NONE), _NONE]
         _add_slot(plan, slot, flags, symbols)
     plan.numbers.append(len(meta.outputs))
     for slot in meta.outputs:
@@ -49,8 +48,8 @@ def encode_plan(meta: OpMeta) -> Plan:
             like = _LIKE_LAYOUT if meta.order else _NONE
         _add_slot(plan, slot, [False, slot not in meta.returned_outputs, _NONE, like], symbols)
 
-    needs_at = needs_index(meta)
-    plan.numbers += [needs_at, _NONE, needs_at + 1] if meta.order else [needs_at, needs_at + 1, _NONE]
+    positions = convention.needs_at, convention.version_at, convention.layouts_at
+    plan.numbers += [_NONE if position is None else position for position in positions]
     return plan
 
 

@@ -34,10 +34,10 @@ def new_library(namespace: str) -> torch.library.Library:
 def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider | None) -> KernelOp:
     library = new_library(namespace)
     forward = KernelOp(meta, library)
+    for kernel in forward.chain() if provider else ():
+        kernel.devices = set(DISPATCH_KEYS)
     for kernel in forward.chain():
-        if provider:
-            kernel.devices = set(DISPATCH_KEYS)
-        autograd = AutogradKernel(kernel)
+        autograd = kernel.autograd = AutogradKernel(kernel)
         library.impl(kernel.op, autograd.from_dispatcher, "Autograd", with_keyset=True)
         kernel.call = autograd.from_python
         library.impl(kernel.with_kernels, _no_kernel(kernel, provider), "CompositeExplicitAutograd")
@@ -73,7 +73,7 @@ def _no_kernel(kernel: KernelOp, provider: KernelProvider | None) -> Callable[..
 
     def run(*args: Any) -> Any:
         check_dense(meta, args)
-        tensors = [tensor for value in kernel.inputs(args) for tensor in tensors_of(value)]
+        tensors = [tensor for value in kernel.convention.inputs(args) for tensor in tensors_of(value)]
         if not tensors:
             raise ValueError(f"{meta.title}: `{meta.inputs[0].name}` holds no tensor, and an op needs at least one")
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))

@@ -1,14 +1,7 @@
 """The dispatcher schemas of an operator.
 
 The public op, `torch.ops.<library>.<op>`, takes the declared arguments and a `version`. Behind it, each declaration
-has a kernel op in a private namespace, which returns every output and takes these arguments in order:
-
-    inputs, attributes    as declared; an optional list is a plain one, since dispatch cannot see into `Tensor[]?`
-    <list>__given         for each optional list
-    needs                 bit i is set if output i is wanted
-    version               forward ops: not empty in compiled code
-    layouts__             grad ops: the dtypes and sizes of those gradients whose inputs are not arguments
-    rule_tensors__        grad ops: what the composite rule reads, so that autograd links the op to it
+has a kernel op in a private namespace, whose arguments convention.py lists.
 """
 
 import math
@@ -16,6 +9,7 @@ import re
 from typing import Any
 
 from fusedops.meta import Attr, OpMeta, Slot
+from fusedops.runtime.convention import Convention
 
 # Integers are SymInt, or torch.compile would recompile for each value.
 _SCALAR_TYPES = {
@@ -26,14 +20,6 @@ _SCALAR_TYPES = {
     "double": "float",
     "std::string": "str",
 }
-
-
-def optional_lists(meta: OpMeta) -> list[int]:
-    return [index for index, slot in enumerate(meta.inputs) if slot.optional and slot.is_list]
-
-
-def needs_index(meta: OpMeta) -> int:
-    return len(meta.inputs) + len(meta.attrs) + len(optional_lists(meta))
 
 
 def first_defaulted_input(meta: OpMeta) -> int:
@@ -53,8 +39,9 @@ def kernel_schema(meta: OpMeta, name: str, *, mutating: bool) -> str:
         for index, slot in enumerate(meta.inputs)
     ]
     arguments += [f"{_attr_type(attr)} {attr.name}" for attr in meta.attrs]
-    arguments += [f"bool {_argument_name(meta.inputs[index])}__given" for index in optional_lists(meta)]
-    arguments += ["int needs", *(["SymInt[] layouts__", "Tensor[] rule_tensors__"] if meta.order else ["str version"])]
+    convention = Convention(meta)
+    arguments += [f"bool {_argument_name(meta.inputs[index])}__given" for index in convention.given_at]
+    arguments += map(" ".join, convention.trailing)
     return _schema(name, arguments, list(meta.returned_outputs if mutating else meta.outputs))
 
 

@@ -1,13 +1,15 @@
 """Every private name of torch's that the runtime relies on. Check this file first against a new torch."""
 
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch._functorch import utils as functorch_utils
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
@@ -45,15 +47,33 @@ autograd_is_skipped: Callable[[], bool] = partial(
 )
 
 
-def nothing_precedes_autograd(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Whether a call with these tensors would meet no tracer, mode, transform, subclass or autocast on its way."""
-    if (
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        # Making a guard takes as long as using one. A nested use only ends the outer one early.
+        self.below_autograd = below_autograd()
+
+
+this_thread = _ThisThread()
+
+_included_keys = _C._dispatch_tls_local_include_set
+_is_any_autocast_enabled = _C._is_any_autocast_enabled
+_is_torch_function_mode_enabled = _C._is_torch_function_mode_enabled
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, mode, transform, dual level or autocast is active."""
+    return (
         is_dynamo_compiling()
         or forward_ad._current_level >= 0
-        or _C._dispatch_tls_local_include_set().raw_repr() & ~_ORDINARY_KEYS
-        or _C._is_any_autocast_enabled()
-        or _C._is_torch_function_mode_enabled()
-    ):
+        or _included_keys().raw_repr() | _ORDINARY_KEYS != _ORDINARY_KEYS
+        or _is_any_autocast_enabled()
+        or _is_torch_function_mode_enabled()
+    )
+
+
+def nothing_precedes_autograd(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a call with these tensors would meet nothing on its way, not even a subclass."""
+    if is_intercepted():
         return False
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _ORDINARY_TYPES or is_transform_wrapper(tensor)):
@@ -114,6 +134,42 @@ add_legacy_batch: Callable[[torch.Tensor, int, int], torch.Tensor] = torch._add_
 
 def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+forward_mode_enabled: Callable[[], AbstractContextManager[Any]] = partial(forward_ad._set_fwd_grad_enabled, True)
+Rewrap = Callable[[torch.Tensor], torch.Tensor]
+
+
+def is_in_func_jvp() -> bool:
+    """Whether the innermost transform is torch.func.jvp."""
+    transform = _C._functorch.peek_interpreter_stack()
+    return transform is not None and transform.key() == _C._functorch.TransformType.Jvp
+
+
+# The keys that ordinary code runs without. A transform turns off many more while an op is on its way through it.
+_AUTOCAST_KEYS = (
+    _C._dispatch_keyset_full_after(_C.DispatchKey.FuncTorchBatched)
+    - _C._dispatch_keyset_full_after(_C._parse_dispatch_key("Tracer"))
+).remove(_C._parse_dispatch_key("Tracer"))
+
+
+@contextmanager
+def outside_this_transform() -> Iterator[tuple[Rewrap, Rewrap]]:
+    """From an Autograd kernel, steps out of the innermost transform. Yields how to unwrap and wrap its tensors."""
+    functorch = _C._functorch
+    level = functorch.peek_interpreter_stack().level()
+    with _C._ForceDispatchKeyGuard(_included_keys(), _AUTOCAST_KEYS), temporarily_pop_interpreter_stack():
+        yield (lambda x: functorch._unwrap_for_grad(x, level)), (lambda x: functorch._wrap_for_grad(x, level))
+
+
+@contextmanager
+def new_jvp_level() -> Iterator[Rewrap]:
+    """As torch.func.jvp, which in compiled code would open a second dual level. Yields how to unwrap its tensors."""
+    level = _C._functorch._jvp_increment_nesting()
+    try:
+        yield lambda x: _C._functorch._unwrap_for_grad(x, level)
+    finally:
+        _C._functorch._jvp_decrement_nesting()
 
 
 def is_tracing_backward() -> bool:

@@ -1,6 +1,7 @@
 """A slot's value is a tensor, a list of tensors, or None."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,14 @@ from torch import Tensor
 Value = Tensor | list[Tensor] | None
 # For each value: None if it takes one place in the flat list, else the length of its list.
 Structure = list[int | None]
+Picker = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def picker(positions: Sequence[int]) -> Picker:
+    """Takes the items at these positions, without running any Python."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
 
 
 def tensors_of(value: Value) -> list[Tensor]:

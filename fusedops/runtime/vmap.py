@@ -58,15 +58,16 @@ def _is_batchable(kernel: KernelOp, in_dims: Sequence[Any], args: Sequence[Any])
     if not meta.batched:
         return False
     batch_reaches_kernel = False
-    for slot, value, dims in zip(meta.inputs, kernel.inputs(args), in_dims, strict=False):
+    for slot, value, dims in zip(meta.inputs, kernel.convention.inputs(args), in_dims, strict=False):
         mapped = any(dim is not None for dim in dims) if isinstance(dims, list) else dims is not None
         if (mapped and not slot.has_leading_ellipsis) or (value is not None and slot.name in meta.unbatched_by):
             return False
         batch_reaches_kernel |= mapped
     # A rule is written for one sample, and an outer level would differentiate it on the whole batch.
-    if meta.order and any(tensor.requires_grad or is_transform_wrapper(tensor) for tensor in args[-1]):
+    rule_tensors = kernel.convention.rule_tensors(args)
+    if any(x.requires_grad or is_transform_wrapper(x) or kernel.may_have_tangents() for x in rule_tensors):
         return False
-    needs = args[kernel.needs_at]
+    needs = kernel.convention.needs(args)
     needed = [slot for bit, slot in enumerate(meta.outputs) if needs >> bit & 1 or slot not in meta.returned_outputs]
     return batch_reaches_kernel and all(slot.has_leading_ellipsis for slot in needed)
 
@@ -83,7 +84,8 @@ def _in_one_call(kernel: KernelOp, batch_size: Any, in_dims: Sequence[Any], args
 
             batched[index] = _with_dims(add_batch, args[index], in_dims[index])
     if kernel.meta.order:
-        batched[-2:] = prefix_layouts(args[-2], batch_size), []
+        layouts = prefix_layouts(kernel.convention.layouts(args), batch_size)
+        batched = list(kernel.convention.with_layouts_and_no_rule(batched, layouts))
     return _only_needed(kernel, args, kernel.op(*batched))
 
 
@@ -111,7 +113,7 @@ def _in_a_loop(kernel: KernelOp, batch_size: Any, in_dims: Sequence[Any], args: 
 
 def _only_needed(kernel: KernelOp, args: Sequence[Any], result: Any) -> list[Any]:
     """An outer level's autograd may have asked for Saved outputs that this level did not."""
-    meta, needs = kernel.meta, args[kernel.needs_at]
+    meta, needs = kernel.meta, kernel.convention.needs(args)
     return [
         value if needs >> bit & 1 or slot not in meta.returned_outputs else [] if slot.is_list else None
         for bit, (slot, value) in enumerate(zip(meta.outputs, kernel.outputs(result), strict=True))

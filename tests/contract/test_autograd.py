@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch._functorch.config
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -24,12 +25,32 @@ def seeded(function):
 
 def test_gradcheck(case, variant, device):
     arguments = case.arguments(device, **variant) | dict(case.dropout or {})
-    assert torch.autograd.gradcheck(*of_tensors(seeded(case.function), arguments), fast_mode=True)
+    assert torch.autograd.gradcheck(
+        *of_tensors(seeded(case.function), arguments), fast_mode=True, check_forward_ad=True
+    )
 
 
 def test_gradgradcheck(case, variant):
     arguments = case.arguments(**variant) | dict(case.dropout or {})
-    assert torch.autograd.gradgradcheck(*of_tensors(seeded(case.function), arguments), fast_mode=True)
+    function, tensors = of_tensors(seeded(case.function), arguments)
+    assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True, check_fwd_over_rev=True)
+
+
+def test_jacobians_agree_every_way(case, device):
+    """With dropout, this holds only if the tangents use the mask of the kernels."""
+    arguments = case.arguments(device, length=2, width=4) | dict(case.dropout or {})
+    function, (x,) = of_tensors(seeded(case.function), arguments, [case.data])
+    expected = torch.autograd.functional.jacobian(function, x)
+    assert_same(torch.func.jacfwd(function, randomness="same")(x), expected)
+    assert_same(torch.autograd.functional.jacobian(function, x, vectorize=True), expected)
+
+
+def test_hessian(case):
+    arguments = case.arguments(length=2, width=4)
+    (ours, (x,)), (reference, _) = (of_tensors(f, arguments, [case.data]) for f in (case.function, case.reference))
+    with sdpa_kernel(SDPBackend.MATH):  # torch's fused attention has no second derivative
+        expected = torch.autograd.functional.hessian(lambda x: reference(x).sin().sum(), x)
+    assert_same(torch.func.hessian(lambda x: ours(x).sin().sum())(x), expected)
 
 
 def test_backward_runs_twice(case, device):

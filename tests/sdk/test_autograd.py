@@ -87,8 +87,8 @@ def test_compiled_code_raises_only_when_the_backward_runs(ops):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("name", ["cube", "by_rule", "cube_"])
-def test_forward_mode_is_an_error(ops, name):
+@pytest.mark.parametrize("name", ["cube", "cube_"])
+def test_forward_mode_needs_a_formula_or_a_rule(ops, name):
     op = getattr(ops, name)
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: op(x.clone()), (randn(3),), (randn(3),))

@@ -31,11 +31,21 @@ def kernels_run_by(function):
 
 
 @pytest.mark.parametrize("differentiate", [derivative, func_derivative])
-@pytest.mark.parametrize("name", ["no_grad_kernel", "grad_kernel", "double_grad_kernel"])
+@pytest.mark.parametrize("name", ["no_grad_kernel", "grad_kernel", "double_grad_kernel", "cuda_grad_kernel"])
 def test_a_formula_gives_any_order(ops, name, differentiate):
     x = randn(3, grad=True)
     for order, expected in enumerate([x**6, 6 * x**5, 30 * x**4, 120 * x**3, 360 * x**2]):
         assert_close(differentiate(lambda x: getattr(ops, name)(x) ** 2, x, order), expected)
+
+
+def test_it_gives_only_the_derivatives_that_no_kernel_does(ops):
+    x = randn(3, grad=True)
+
+    def penalise():
+        derivative(ops.double_grad_kernel, x, 1).square().sum().backward()
+
+    assert kernels_run_by(penalise) == [f"double_grad_kernel{order}" for order in ("", "_grad", "_double_grad")]
+    assert_close(x.grad, 36 * x**3)
 
 
 def test_a_rule_comes_before_the_formula(ops):

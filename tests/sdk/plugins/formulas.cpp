@@ -42,3 +42,7 @@ std::tuple<Tensors, MaybeTensor> powers(const Tensors& xs, const MaybeTensor& y)
   return {cubes, y ? MaybeTensor(product(*y, *y)) : std::nullopt};
 }
 FUSEDOPS_OP(powers).Inputs({Vec("xs"), Optional("y")}).Outputs({Vec("cubes"), Optional("square")}).Cpu<powers>();
+FUSEDOPS_OP(powers_by_rule)
+    .Inputs({Vec("xs"), Optional("y")})
+    .Outputs({Vec("cubes"), Optional("square")})
+    .Cpu<powers>();
