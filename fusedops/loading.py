@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fusedops.build import backends, cache
 from fusedops.build.recipe import PathLike, check_library_name
-from fusedops.build.user_recipe import for_backend, user_recipe
+from fusedops.build.user_recipe import for_backend, for_debugging, user_recipe
 from fusedops.runtime.library import register_library
 from fusedops.runtime.operator import Ops
 
@@ -20,14 +20,16 @@ def load(
     extra_include_paths: Iterable[PathLike] | None = None,
     only: Iterable[str] | None = None,
     verbose: bool = False,
+    debug: bool = False,
 ) -> Ops:
     """Build `sources` if the cache has no current build, register their ops as `torch.ops.<name>`, and return them.
 
     .cu sources are left out where there is no GPU, unless torch has CUDA and TORCH_CUDA_ARCH_LIST is set. Each flag
-    is one argument. `only` picks ops by name. Raises BuildError or DeclarationError, and then registers nothing.
+    is one argument. `only` picks ops by name. `debug` builds with symbols and without optimisation. Raises BuildError
+    or DeclarationError, and then registers nothing.
     """
     recipe = user_recipe(name, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)
-    recipe = for_backend(recipe, backends.default_backend("cpu"))
+    recipe = for_backend(for_debugging(recipe) if debug else recipe, backends.default_backend("cpu"))
     return register_library(cache.build(recipe, verbose=verbose), only, cache.earlier_builds(recipe))
 
 
@@ -42,6 +44,7 @@ def load_inline(
     extra_include_paths: Iterable[PathLike] | None = None,
     only: Iterable[str] | None = None,
     verbose: bool = False,
+    debug: bool = False,
 ) -> Ops:
     """`load`, from strings. Each is compiled as a file of its own, so it includes <fusedops/extension.h> itself."""
     check_library_name(name)
@@ -58,6 +61,7 @@ def load_inline(
         extra_include_paths=extra_include_paths,
         only=only,
         verbose=verbose,
+        debug=debug,
     )
 
 

@@ -118,9 +118,10 @@ def build(recipe: Recipe, *, verbose: bool = False, on_compile: Callable[[], Non
             compilation = Build(recipe, work, verbose, progress)
             own = compilation.compile("its sources")
             called = toolkit_objects(recipe, [each.path for each in own], verbose, progress)
-            library = compilation.link([each.path for each in called])
-            inputs = {path for each in (*own, *called) for path in each.inputs}
-            return _keep(entry, Compiled(library, inputs), started).path
+            library = _move_into(entry, compilation.link([each.path for each in called]))
+            compilation.check_symbols(library)
+            _record(Compiled(library, {path for each in (*own, *called) for path in each.inputs}), started)
+            return library
 
 
 def toolkit_objects(caller: Recipe, objects: list[Path], verbose: bool, progress: Progress) -> list[Compiled]:
@@ -149,7 +150,8 @@ def _objects(recipe: Recipe, verbose: bool, progress: Progress) -> list[Compiled
             work = stack.enter_context(_work_folder(missing[0]))
             rest = replace(recipe, sources=tuple(source for entry in missing for source in units[entry]))
             for entry, made in zip(missing, Build(rest, work, verbose, progress).compile("the toolkit"), strict=True):
-                found[entry] = _keep(entry, made, started)
+                found[entry] = made._replace(path=_move_into(entry, made.path))
+                _record(found[entry], started)
     return [found[entry] for entry in units]
 
 
@@ -166,15 +168,17 @@ def _work_folder(entry: Path) -> Iterator[Path]:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _keep(entry: Path, made: Compiled, started: int) -> Compiled:
+def _move_into(entry: Path, file: Path) -> Path:
     entry.mkdir(exist_ok=True)
-    kept = made.path.replace(entry / (_digest(made.path.read_bytes()) + made.path.suffix))
+    return file.replace(entry / (_digest(file.read_bytes()) + file.suffix))
+
+
+def _record(made: Compiled, started: int) -> None:
     hashes = {str(path): _digest(path.read_bytes()) for path in sorted(made.inputs)}
     # A file saved while the compiler ran may not be what it read.
     if not any(started <= path.stat().st_mtime_ns <= time.time_ns() for path in made.inputs):
-        record = json.dumps({"library": kept.name, "inputs": hashes}, ensure_ascii=False)
-        _write_whole(entry / "current.json", os.fsencode(record))
-    return Compiled(kept, made.inputs)
+        record = json.dumps({"library": made.path.name, "inputs": hashes}, ensure_ascii=False)
+        _write_whole(made.path.with_name("current.json"), os.fsencode(record))
 
 
 def earlier_builds(recipe: Recipe) -> list[Path]:

@@ -22,6 +22,7 @@ from fusedops.build.recipe import Recipe
 _ADVICE = {
     "No space left|Disk quota exceeded": "A disk is full. Free some space, or set FUSEDOPS_CACHE_DIR and TMPDIR.",
     "failed to map segment": f"The cache may be on a file system mounted noexec. {MOVE_THE_CACHE}",
+    "undefined symbol: __asan": "Start Python with AddressSanitizer's runtime in LD_PRELOAD: see docs/debugging.md.",
 }
 # The linker reads further objects' paths from this file, since they are known only once the sources are compiled.
 _MORE_OBJECTS = "more_objects"
@@ -57,12 +58,16 @@ class Build:
         (self._folder / _MORE_OBJECTS).write_text("".join(f"part{index}.o\n" for index in range(len(more_objects))))
         self._run([], lambda done: "linking")
         (library,) = self._folder.glob("plugin*.so")
+        return library
+
+    def check_symbols(self, library: Path) -> None:
+        """Only opening a library finds an undefined one. Debuggers will know it by this path, so it must last."""
         try:
             if self._recipe.backend is None or self._recipe.backend.can_be_opened():
-                link(library)  # only this finds an undefined symbol
+                link(library)
         except OSError as error:
+            library.unlink()
             _fail(self._recipe, str(error).removeprefix(f"{library}: "))
-        return library
 
     def _run(self, targets: list[str], stage: Callable[[int], str]) -> str:
         succeeded, log = ninja.run(
@@ -110,6 +115,8 @@ def _write_commands(recipe: Recipe, units: list[Path], folder: Path, verbose: bo
     with no_fork:
         cpp_extension = toolchain.cpp_extension()
         variables = {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(toolchain.find_ninja().parent)])}
+        if re.search(r"lib\w*san\.so|libclang_rt", os.environ.get("LD_PRELOAD", "")):
+            variables["LD_PRELOAD"] = ""  # it is there for the plugin, and would slow the compiler or fail it for leaks
         overrides = {
             "TORCH_LIB_PATH": ninja.quoted([cpp_extension.TORCH_LIB_PATH])[0],  # it goes into a command as it is
             "_maybe_write": _write_paths,

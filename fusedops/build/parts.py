@@ -21,7 +21,7 @@ def named_in(objects: Iterable[Path]) -> set[str]:
 
 
 def recipe_for(parts: Iterable[str], caller: Recipe) -> Recipe | None:
-    """Takes none of the caller's own flags, so that all libraries of a back end can share the result."""
+    """Of the caller's own flags it takes only a sanitizer's, so that libraries of a back end can share the result."""
     backend = caller.backend
     if backend is None:
         raise BuildError(f"{caller.name} calls the toolkit, but is not built for one of its back ends")
@@ -29,4 +29,6 @@ def recipe_for(parts: Iterable[str], caller: Recipe) -> Recipe | None:
     if not (sources := tuple(source for folder in folders for source in backend.sources_in(folder))):
         return None
     recipe = backend.recipe(f"fusedops_toolkit_{backend.name}", sources)
-    return dataclasses.replace(recipe, together=folders, ldflags=(), to_run_here=caller.to_run_here)
+    sanitizers = [flag for flag in caller.cflags if flag.startswith(("-fsanitize", "-fno-sanitize"))]
+    cflags = (*recipe.cflags, *sanitizers, *["-g"] * bool(sanitizers))
+    return dataclasses.replace(recipe, cflags=cflags, together=folders, ldflags=(), to_run_here=caller.to_run_here)

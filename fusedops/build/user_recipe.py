@@ -46,3 +46,10 @@ def for_backend(recipe: Recipe, backend: Backend) -> Recipe:
     asks_for_fma = any(flag.startswith(("-march=", "-mfma", "-mavx512")) for flag in recipe.cflags)
     same_bits = ("-ffp-contract=off",) if "-mfma" in backend.cflags and not asks_for_fma else ()
     return dataclasses.replace(recipe, cflags=(*backend.cflags, *same_bits, *recipe.cflags), backend=backend)
+
+
+def for_debugging(recipe: Recipe) -> Recipe:
+    """The author's own flags still come last."""
+    return dataclasses.replace(
+        recipe, cflags=("-O0", "-g", *recipe.cflags), cuda_cflags=("-O0", "-g", "-G", *recipe.cuda_cflags)
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fusedops._version import __version__
 from fusedops.build import BuildError
-from fusedops.cli import build, cache, doctor, inspect, new
+from fusedops.cli import build, cache, compile_commands, doctor, inspect, new, stub
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,6 +25,16 @@ def _parser() -> argparse.ArgumentParser:
     command = add("inspect", "print the ops and signatures of a built library")
     command.add_argument("path", metavar="PATH", type=Path, help="a library, such as `ops.path`")
     command.set_defaults(run=lambda options: inspect.run(options.path))
+
+    command = add("stub", "print a .pyi file for the ops of a package or of a built library")
+    command.add_argument("target", metavar="MODULE|PATH", help="a module that holds ops, or a library's file")
+    command.set_defaults(run=lambda options: stub.run(options.target))
+
+    command = add("compile-commands", "write ./compile_commands.json, from which editors learn a plugin's flags")
+    command.add_argument("sources", nargs="+", metavar="SOURCE", type=Path, help="a .cpp or .cu file")
+    command.add_argument("-I", dest="folders", action="append", default=[], metavar="FOLDER", help="for headers")
+    command.add_argument("-D", dest="macros", action="append", default=[], metavar="MACRO[=VALUE]", help="to define")
+    command.set_defaults(run=lambda options: compile_commands.run(options.sources, options.folders, options.macros))
 
     command = add("doctor", "report on torch, the compiler, CUDA, the instruction set and the cache, and what to fix")
     command.add_argument(
