@@ -3,6 +3,7 @@
 One that takes `device` runs on every back end for which the operator has kernels. The others run on the CPU's best.
 """
 
+from fusedops.build.backends import Backend
 from tests.contract.case import Case, all_cases
 from tests.golden_files import golden_paths
 
@@ -11,7 +12,8 @@ def pytest_collection_modifyitems(items):
     def has_kernels(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         cases = [value for value in parameters.values() if isinstance(value, Case)]
-        return "backend" not in parameters or all(parameters["backend"].device in case.devices for case in cases)
+        backend = parameters.get("backend")
+        return not isinstance(backend, Backend) or all(backend.device in case.devices for case in cases)
 
     items[:] = filter(has_kernels, items)
 
