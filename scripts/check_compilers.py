@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
-CROSS_FLAGS = ("-std=c++17", "-O3", "-Wall", "-Werror", "-Icsrc", "-Ifusedops/include")
+CROSS_FLAGS = ("-std=c++20", "-O3", "-Wall", "-Werror", "-Icsrc", "-Ifusedops/include")
 
 
 def check_clang(clang: str, backends: list[str]) -> bool:

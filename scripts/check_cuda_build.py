@@ -76,7 +76,7 @@ def strict_backend(quick: bool) -> _sources.Backend:
 
 
 def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path:
-    command = [cuda.find_nvcc(), "-std=c++17", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", f"-I{_sources.CSRC}"]
+    command = [cuda.find_nvcc(), "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", f"-I{_sources.CSRC}"]
     command += [*backend.recipe("check", (source,)).nvcc_flags(), "-isystem", Path(torch.__file__).parent / "include"]
     run = subprocess.run([*command, "-c", source, "-o", output], capture_output=True, text=True)
     if run.returncode != 0:

@@ -63,6 +63,7 @@ class Recipe:
     def _shared_flags(self) -> list[str]:
         return [
             "-O3",
+            "-std=c++20",  # torch 2.11 would choose C++17, in which a FUSEDOPS_FUNCTION cannot be written
             "-DTORCH_TARGET_VERSION=0x020B000000000000",
             f"-DFUSEDOPS_LIBRARY_NAME=library_{self.name}",  # prefixed, since a name such as `linux` is a macro
             *(["-DUSE_CUDA"] if self.uses_nvcc else []),

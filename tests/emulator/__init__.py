@@ -18,8 +18,8 @@ from fusedops.build.recipe import INCLUDE_DIR
 from fusedops.ops._sources import AVX2, CSRC, CUDA, Backend, Gpu, runnable_cpu_backends
 
 HERE = Path(__file__).resolve().parent
-_TOOLKIT_HEADERS = (INCLUDE_DIR / "fusedops/detail/shared", INCLUDE_DIR / "fusedops/detail/cuda")
-_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}", f"-I{INCLUDE_DIR}")
+_TOOLKIT_HEADERS = tuple(INCLUDE_DIR / "fusedops/detail" / name for name in ("shared", "cuda", "elementwise"))
+_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", f"-I{HERE / 'include'}", f"-I{CSRC}", f"-I{INCLUDE_DIR}")
 # The thread sanitizer's hooks are the emulator's own (src/memory.cpp), so this flag must not reach the linker.
 _KERNEL_FLAGS = ("-xc++", "-fsanitize=thread", "-fno-strict-aliasing", *CUDA.cuda_cflags)
 # Like nvcc, fuse products into sums.

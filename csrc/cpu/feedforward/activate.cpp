@@ -3,42 +3,13 @@
 
 #include <fusedops/detail/cpu/dropout_mask.h>
 #include <fusedops/detail/cpu/row_blocks.h>
-#include <fusedops/detail/cpu/vec_math.h>
+#include <fusedops/detail/elementwise/activations.h>
 
 namespace fusedops::feedforward {
 
 using namespace cpu;
 
 namespace {
-
-template <typename V>
-struct ValueAndSlope {
-  V value;
-  V slope;
-};
-
-// Where only the value is used, the compiler drops the slope's arithmetic.
-template <Activation Kind, typename V>
-FUSEDOPS_INLINE ValueAndSlope<V> evaluate(V v) {
-  using T = Element<V>;
-  if constexpr (Kind == Activation::kRelu) {
-    return {zip([](Vec<T> x) { return max(Vec<T>{}, x); }, v),
-            zip([](Vec<T> x) { return x <= T(0) ? Vec<T>{} : broadcast(T(1)); }, v)};
-  } else if constexpr (Kind == Activation::kGelu) {
-    const Normal<V> normal = standard_normal(v);
-    return {v * normal.cdf, fma(v, normal.pdf, normal.cdf)};
-  } else if constexpr (Kind == Activation::kSilu) {
-    const V gate = sigmoid(v);
-    const V value = v * gate;
-    return {value, fma(value, T(1) - gate, gate)};
-  } else {
-    // v * sigmoid(u), where u is v times a quadratic.
-    const V gate = sigmoid(v * fma(v * v, broadcast(T(kGeluTanhCubic)), broadcast(T(kGeluTanhLinear))));
-    const V u_slope = fma(v * v, broadcast(T(3 * kGeluTanhCubic)), broadcast(T(kGeluTanhLinear)));
-    const V value = v * gate;
-    return {value, fma(value * (T(1) - gate), u_slope, gate)};
-  }
-}
 
 template <Activation Kind, bool Backward, typename T>
 __attribute__((flatten)) void activate_rows(const ActivateBlock& block) {

@@ -8,6 +8,7 @@
 #include <fusedops/detail/cuda/launch.cuh>
 #include <fusedops/detail/cuda/reduce.cuh>
 
+#include <fusedops/detail/elementwise/activations.h>
 #include <fusedops/detail/cuda/group.cuh>
 
 #include "ops/feedforward/kernels.h"
@@ -26,66 +27,28 @@ static_assert(kTileCols == kThreads, "the sums give each thread one column");
 template <class T, bool Gradient>
 constexpr int kResidentBlocks = sizeof(T) == 8 ? 1 : (sizeof(T) == 2 ? 4 : 3) - Gradient;
 
-template <class A>
-struct Curve {
-  A value;
-  A slope;
-};
-
-template <class T>
-__device__ __forceinline__ Curve<Acc<T>> gelu(Acc<T> v) {
-  using A = Acc<T>;
-  constexpr A kSqrtHalf = A(0.7071067811865476);
-  constexpr A kPeakDensity = A(0.3989422804014327);
-  const A bell = fast_exp(A(-0.5) * v * v);
-  A below;
-  if constexpr (sizeof(T) == 2) {
-    // With erf the kernel would wait for arithmetic, not memory. Abramowitz and Stegun's formula 26.2.17 reuses the
-    // bell, and its error of 7.5e-8 is far below a half type's rounding.
-    const A t = ptx::reciprocal(1.0f + 0.2316419f * fabsf(v));
-    const A series = 0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
-    const A tail = kPeakDensity * bell * t * series;
-    below = v < 0 ? tail : 1 - tail;
-  } else {
-    below = A(0.5) * (1 + erf(v * kSqrtHalf));
+template <Activation Kind, class T, class A>
+__device__ __forceinline__ void apply_as(A (&values)[kGroup], A (&grads)[kGroup]) {
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    const auto [value, slope] = evaluate<Kind, T>(values[i]);
+    values[i] = value;
+    // relu selects where the others multiply, so that a NaN gradient stops at a unit that is off.
+    grads[i] = Kind != Activation::kRelu ? grads[i] * slope : slope == 0 ? A{0} : grads[i];
   }
-  return {v * below, below + v * kPeakDensity * bell};
-}
-
-// v * sigmoid(u(v)), given u and its slope.
-template <class A>
-__device__ __forceinline__ Curve<A> gated(A v, A u, A u_slope) {
-  const A gate = sigmoid(u);
-  return {v * gate, gate + v * (gate * (1 - gate)) * u_slope};
 }
 
 // Replaces `values` with the activation's, and `grads` with the gradient of its argument.
 template <class T, class A>
 __device__ __forceinline__ void apply(Activation activation, A (&values)[kGroup], A (&grads)[kGroup]) {
-  const auto each = [&](auto curve_at) {
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      const Curve<A> curve = curve_at(values[i]);
-      values[i] = curve.value;
-      grads[i] *= curve.slope;
-    }
-  };
   if (activation == Activation::kRelu) {
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      grads[i] = values[i] <= 0 ? A{0} : grads[i];  // Written so that a NaN passes, as in torch.
-      values[i] = values[i] <= 0 ? A{0} : values[i];
-    }
+    apply_as<Activation::kRelu, T>(values, grads);
   } else if (activation == Activation::kGelu) {
-    each([](A v) { return gelu<T>(v); });
+    apply_as<Activation::kGelu, T>(values, grads);
+  } else if (activation == Activation::kSilu) {
+    apply_as<Activation::kSilu, T>(values, grads);
   } else {
-    const bool silu = activation == Activation::kSilu;
-    const A linear = silu ? A{1} : A(kGeluTanhLinear);
-    const A cubic = silu ? A{0} : A(kGeluTanhCubic);
-    each([&](A v) {
-      const A bend = silu ? A{0} : cubic * v * v;
-      return gated(v, v * (linear + bend), linear + 3 * bend);
-    });
+    apply_as<Activation::kGeluTanh, T>(values, grads);
   }
 }
 
