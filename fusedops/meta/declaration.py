@@ -28,6 +28,7 @@ class OpMeta:
     autocast: str | None = None
     kernels: tuple[Kernel, ...] = ()
     grad: "OpMeta | None" = None
+    keeps_channels_last: bool = False
 
     @property
     def title(self) -> str:

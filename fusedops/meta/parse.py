@@ -1,14 +1,15 @@
 """Turns a library's statements into declarations, refusing every wrong one."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
-from fusedops.meta.attributes import INTEGER_BITS, parse_attr
+from fusedops.meta.attributes import DTYPE, INTEGER_BITS, Attr, parse_marked_attr
 from fusedops.meta.declaration import OpMeta
 from fusedops.meta.errors import DeclarationError, choices
 from fusedops.meta.names import RESERVED_OPS, check_name
 from fusedops.meta.signatures import check_signature
-from fusedops.meta.slots import Slot, parse_slot
+from fusedops.meta.slots import DTYPE_NAMES, Slot, parse_slot
 from fusedops.meta.statements import KINDS, Statement, merge_statements
 from fusedops.meta.wiring import wire_attrs, wire_inputs, wire_outputs
 
@@ -64,8 +65,12 @@ def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMet
     return op
 
 
-def _slots(statement: Statement, key: str) -> list[Slot]:
-    slots = [parse_slot(value) for value in statement.values(key)]
+def _slots(statement: Statement, key: str, attrs: Iterable[Attr] = ()) -> list[Slot]:
+    """They may take their dtypes from `attrs`."""
+    dtype_attrs = [attr.name for attr in attrs if attr.item_type == DTYPE]
+    if taken := [name for name in dtype_attrs if name in DTYPE_NAMES]:
+        raise DeclarationError(f"the attribute `{taken[0]}` has the name of a dtype; choose another")
+    slots = [parse_slot(value, dtype_attrs) for value in statement.values(key)]
     if not slots:
         raise DeclarationError(f"it needs at least one {key}: add .{key.title()}s({{...}})")
     if key == "output" and len(slots) > MAX_OUTPUTS:
@@ -80,8 +85,8 @@ def _refuse_duplicates(names: list[str]) -> None:
 
 def _parse_forward_slots(statement: Statement) -> OpMeta:
     check_name(statement.name, "op", RESERVED_OPS)
-    inputs, outputs = _slots(statement, "input"), _slots(statement, "output")
-    attrs = [parse_attr(text) for text in statement.texts("attr")]
+    attrs = list(map(parse_marked_attr, statement.values("attr")))
+    inputs, outputs = _slots(statement, "input"), _slots(statement, "output", attrs)
     names = [*(slot.name for slot in (*inputs, *outputs)), *(attr.name for attr in attrs)]
     _refuse_duplicates(names)
     for slot in (*inputs, *outputs):
@@ -108,16 +113,16 @@ def _has_ellipsis(slot: Slot) -> bool:
 
 
 def _parse_grad_slots(statement: Statement, parent: OpMeta) -> OpMeta:
-    inputs = wire_inputs(_slots(statement, "input"), parent)
+    inputs = wire_inputs(_slots(statement, "input", parent.attrs), parent)
     outputs = wire_outputs(_slots(statement, "output"), parent)
-    attrs = wire_attrs([parse_attr(text) for text in statement.texts("attr")], parent)
+    attrs = wire_attrs(list(map(parse_marked_attr, statement.values("attr"))), parent)
     for group in (inputs, outputs, attrs):
         _refuse_duplicates([item.name for item in group])
     return OpMeta(statement.name, parent.order + 1, inputs, outputs, attrs)
 
 
 def _lookup(value: str, slots: tuple[Slot, ...], role: str, option: str) -> Slot:
-    name = parse_slot(value).name
+    name = parse_slot(value, [slot.dtype_attr for slot in slots if slot.dtype_attr]).name
     for slot in slots:
         if slot.name == name:
             return slot
@@ -149,6 +154,7 @@ def _parse_options(statement: Statement, op: OpMeta, parent: OpMeta | None) -> O
         batched=batched,
         unbatched_by=frozenset(unbatched_by),
         autocast=_parse_autocast(statement),
+        keeps_channels_last=_parse_channels_last(statement, op, strided),
         kernels=tuple(statement.kernels),
     )
     return op if parent else replace(op, outputs=tuple(_with_implied_shape(slot, op) for slot in op.outputs))
@@ -179,7 +185,20 @@ def _parse_inplace(statement: Statement, op: OpMeta) -> dict[str, str]:
                 f".Inplace cannot pair `{source.name}` with `{output.name}`: "
                 "both must be tensors or both lists, and the output may not be Saved"
             )
+    if typed := [output for output in outputs if output.dtype_attr]:
+        raise DeclarationError(f"`{typed[0].name}` is in place, so its dtype cannot be `{typed[0].dtype_attr}`")
     return {source.name: output.name for source, output in zip(inputs, outputs, strict=True)}
+
+
+def _parse_channels_last(statement: Statement, op: OpMeta, strided: set[str]) -> bool:
+    if not statement.values("channels_last"):
+        return False
+    first = op.inputs[0]
+    if op.order:
+        raise DeclarationError(".KeepChannelsLast is for forward ops: a gradient follows its input, if that is Strided")
+    if first.name not in strided or first.is_list or first.optional or first.host:
+        raise DeclarationError(f".KeepChannelsLast needs the first input, `{first.name}`, to be one Strided tensor")
+    return True
 
 
 def _parse_autocast(statement: Statement) -> str | None:

@@ -1,5 +1,6 @@
 """Parses an operator's tensor inputs and outputs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from fusedops.meta.errors import DeclarationError, choices
@@ -29,6 +30,7 @@ DTYPE_CODES = {
     "complex64": 9,
     "complex128": 10,
 }
+DTYPE_NAMES = (*DTYPE_CODES, "any", "acc")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Slot:
     saved: bool = False
     dtype: str | None = None
     shape: Shape | None = None
+    dtype_attr: str | None = None  # the attribute that gives an output its dtype; `dtype` is then "any"
 
     @property
     def name(self) -> str:
@@ -66,7 +69,7 @@ class Slot:
         return f"std::optional<{held}>" if self.optional else held
 
 
-def parse_slot(field: str) -> Slot:
+def parse_slot(field: str, dtype_attrs: Collection[str] = ()) -> Slot:
     """Parse "Marker Marker |name: dtype[shape]", which is how a library records a slot."""
     marker_text, _, text = field.partition("|")
     markers = marker_text.split()
@@ -76,12 +79,15 @@ def parse_slot(field: str) -> Slot:
     for marker in markers:
         if marker != "Grad" and markers.count(marker) > 1:
             raise DeclarationError(f"`{name}` is wrapped in {marker} twice")
+    if "Required" in markers:
+        raise DeclarationError(f"`{name}` is marked Required, which is for attributes")
 
     dtype, bracket, dims = spec.partition("[")
     dtype = dtype.strip()
-    if (dtype or (has_spec and not bracket)) and dtype not in (*DTYPE_CODES, "any", "acc"):
+    if (dtype or (has_spec and not bracket)) and dtype not in (*DTYPE_NAMES, *dtype_attrs):
         raise DeclarationError(
-            f"`{name}` has the unknown dtype {dtype!r}; the dtypes are {choices([*DTYPE_CODES, 'any', 'acc'])}"
+            f"`{name}` has the unknown dtype {dtype!r}; the dtypes are {choices(DTYPE_NAMES)}, and for an output the "
+            "name of a ScalarType attribute"
         )
     return Slot(
         base=name,
@@ -90,6 +96,7 @@ def parse_slot(field: str) -> Slot:
         is_list="Vec" in markers,
         host="Host" in markers,
         saved="Saved" in markers,
-        dtype=dtype or None,
+        dtype="any" if dtype in dtype_attrs else dtype or None,
+        dtype_attr=dtype if dtype in dtype_attrs else None,
         shape=parse_shape(bracket + dims) if bracket else None,
     )

@@ -13,26 +13,35 @@ from fusedops.meta import Attr, OpMeta, Slot
 from fusedops.runtime.schema import first_defaulted_input
 
 _REQUIRED = inspect.Parameter.empty
-_PYTHON_TYPES = {"bool": bool, "int": int, "int64_t": int, "float": float, "double": float, "std::string": str}
+_PYTHON_TYPES: dict[str, type] = {
+    "bool": bool,
+    "int": int,
+    "int64_t": int,
+    "float": float,
+    "double": float,
+    "std::string": str,
+    "ScalarType": torch.dtype,
+}
 
 
 class Binder:
     def __init__(self, meta: OpMeta) -> None:
         self.meta = meta
         self.names = [*(slot.name for slot in meta.inputs), *(attr.name for attr in meta.attrs)]
-        self.required = first_defaulted_input(meta)
-        self.defaults = [None] * len(meta.inputs) + [attr.default for attr in meta.attrs]
+        self._required = list(range(first_defaulted_input(meta)))
+        self._required += [index for index, attr in enumerate(meta.attrs, len(meta.inputs)) if attr.required]
+        self._fewest_by_position = max(self._required, default=-1) + 1
+        self.defaults = [None] * len(meta.inputs) + [_default(attr) for attr in meta.attrs]
         self.tensors = [(index, slot.optional) for index, slot in enumerate(meta.inputs) if not slot.is_list]
         self.lists = [index for index, slot in enumerate(meta.inputs) if slot.is_list]
         # (position, the type that needs no further look, attribute)
         self.attrs = [
-            (len(meta.inputs) + index, None if attr.is_list else _PYTHON_TYPES[attr.type], attr)
+            (len(meta.inputs) + index, None if attr.is_list else _PYTHON_TYPES[attr.item_type], attr)
             for index, attr in enumerate(meta.attrs)
         ]
         self.integer_limits = [(index, _limit(attr)) for index, exact_type, attr in self.attrs if exact_type is int]
         # For each count of positional arguments, the others by name, with their defaults.
-        defaults = [_REQUIRED] * self.required + self.defaults[self.required :]
-        pairs = list(zip(self.names, defaults, strict=True))
+        pairs = [(name, _REQUIRED if i in self._required else self.defaults[i]) for i, name in enumerate(self.names)]
         self._remaining = [dict(pairs[given:]) for given in range(len(pairs) + 1)]
 
     def arrange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -50,13 +59,13 @@ class Binder:
                 issubclass(types[i], torch.Tensor) or (optional and types[i] is NoneType)
                 for i, optional in self.tensors
             )
-            and all(types[index] is exact_type for index, exact_type, _ in self.attrs)
+            and all(types[i] is exact or (attr.optional and types[i] is NoneType) for i, exact, attr in self.attrs)
         )
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The inputs, then the attributes, in declared order."""
         values = [*args, *self.defaults[len(args) :]]
-        if kwargs or not self.required <= len(args) <= len(self.names):
+        if kwargs or not self._fewest_by_position <= len(args) <= len(self.names):
             self._bind_keywords(values, len(args), kwargs)
         for index, optional in self.tensors:
             value = values[index]
@@ -70,13 +79,25 @@ class Binder:
                 values[index] = self._attribute(attr, values[index])
         return values
 
+    def with_defaults(self, args: Sequence[Any]) -> list[Any]:
+        """The dispatcher leaves out trailing defaults, and passes None for one that the schema cannot spell."""
+        values = [*args[: len(self.names)], *self.defaults[len(args) :]]
+        for index, _, attr in self.attrs:
+            if values[index] is None and not attr.optional:
+                if attr.required:
+                    raise TypeError(f"{self.meta.name}() is missing the argument `{attr.name}`")
+                values[index] = self.defaults[index]
+        return values
+
     def signature(self) -> inspect.Signature:
+        # Python can show a required argument after one with a default only as a keyword.
+        by_name_from = next((index for nth, index in enumerate(self._required) if nth != index), len(self.names))
         annotations = [*map(_slot_annotation, self.meta.inputs), *map(_attr_annotation, self.meta.attrs)]
         parameters = [
             inspect.Parameter(
                 name,
-                inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                default=_REQUIRED if index < self.required else self.defaults[index],
+                inspect.Parameter.POSITIONAL_OR_KEYWORD if index < by_name_from else inspect.Parameter.KEYWORD_ONLY,
+                default=_REQUIRED if index in self._required else self.defaults[index],
                 annotation=annotations[index],
             )
             for index, name in enumerate(self.names)
@@ -96,9 +117,9 @@ class Binder:
             if index < positional:
                 raise TypeError(f"{op}() got `{name}` both by position and by name")
             values[index] = value
-        for name in self.names[positional : self.required]:
-            if name not in kwargs:
-                raise TypeError(f"{op}() is missing the argument `{name}`")
+        for index in self._required:
+            if index >= positional and self.names[index] not in kwargs:
+                raise TypeError(f"{op}() is missing the argument `{self.names[index]}`")
 
     def _tensor_list(self, slot: Slot, value: Any) -> list[torch.Tensor] | None:
         if value is None and slot.optional:
@@ -111,6 +132,8 @@ class Binder:
         return list(value)
 
     def _attribute(self, attr: Attr, value: Any) -> Any:
+        if value is None and attr.optional:
+            return None
         if not attr.is_list:
             return self._scalar(attr, value)
         if not isinstance(value, (list, tuple)):
@@ -131,11 +154,15 @@ class Binder:
             return int(value)
         elif wanted is float and isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
             return float(value)
-        elif wanted is str and isinstance(value, str):
+        elif (wanted is str or wanted is torch.dtype) and isinstance(value, wanted):
             return value
         elif isinstance(value, torch.Tensor) and value.dim() == 0 and torch.jit.is_tracing():
             return self._scalar(attr, value.item())  # there, a size is a tensor
         raise TypeError(f"{self.meta.name}: `{attr.name}` must be {attr.type}, got {type(value).__name__} {value!r}")
+
+
+def _default(attr: Attr) -> Any:
+    return getattr(torch, attr.default) if attr.default and attr.item_type == "ScalarType" else attr.default
 
 
 def _limit(attr: Attr) -> int:
@@ -149,4 +176,5 @@ def _slot_annotation(slot: Slot) -> Any:
 
 def _attr_annotation(attr: Attr) -> Any:
     item = _PYTHON_TYPES[attr.item_type]
-    return list.__class_getitem__(item) if attr.is_list else item
+    held: Any = list.__class_getitem__(item) if attr.is_list else item
+    return held | None if attr.optional else held

@@ -19,7 +19,8 @@ from fusedops.runtime.plan import Plan
 
 # 2: the wrapper checks storage, and the library says whether its .cu sources were left out, and which
 # instructions it needs.
-PLUGIN_FORMAT = 2
+# 3: required, optional and ScalarType attributes, and outputs that keep channels_last.
+PLUGIN_FORMAT = 3
 
 _by_digest: dict[str, "Binary"] = {}
 _opened_paths: set[Path] = set()

@@ -7,7 +7,7 @@ a call with anything unusual about it, or with types that it has not yet seen pa
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, dtype, is_grad_enabled
 from torch.nn import Parameter
 
 from fusedops.runtime.torch_private import (
@@ -22,7 +22,7 @@ from fusedops.runtime.values import picker
 if TYPE_CHECKING:
     from fusedops.runtime.operator import Operator
 
-_PLAIN_TYPES = frozenset([Tensor, Parameter, type(None), bool, int, float, str])
+_PLAIN_TYPES = frozenset([Tensor, Parameter, type(None), bool, int, float, str, dtype])
 
 
 def eager_caller(operator: "Operator") -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
@@ -60,7 +60,7 @@ def eager_caller(operator: "Operator") -> Callable[[tuple[Any, ...], dict[str, A
             if is_transform_wrapper(values[index]):
                 return operator.call(args, kwargs)
         for index, limit in integer_limits:
-            if not -limit <= values[index] < limit:
+            if not -limit <= (values[index] or 0) < limit:
                 return operator.call(args, kwargs)
         if formula and formula.replaces_kernel(values, kernel.devices):
             return operator.call(args, kwargs)

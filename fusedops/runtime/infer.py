@@ -67,6 +67,8 @@ class Matcher:
 
     def dtype(self, slot: Slot) -> torch.dtype | None:
         """None where the declaration leaves it open."""
+        if slot.dtype_attr in self.sizes:
+            return self.sizes[slot.dtype_attr] or (self.shared if slot.shape else None)
         if slot.dtype == "acc":
             return self.shared and torch.promote_types(self.shared, torch.float32)
         return self.shared if slot.shares_dtype else getattr(torch, slot.dtype) if slot.dtype in DTYPE_CODES else None
@@ -138,8 +140,21 @@ def forward_outputs(
         elif not needs >> index & 1:
             outputs.append(None)
         else:
-            outputs.append(inferred[slot.name] if slot.name in inferred else _declared_output(matcher, slot, inputs))
+            value = inferred[slot.name] if slot.name in inferred else _declared_output(matcher, slot, inputs)
+            if meta.keeps_channels_last and not slot.host:
+                value = map_tensors(partial(keep_channels_last, tensors_of(inputs[0])[0]), value)
+            outputs.append(value)
     return outputs
+
+
+def keep_channels_last(model: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, channels_last if `model` is. As in detail/channels_last.h, a tie counts as contiguous."""
+    if tensor.dim() != model.dim() or model.dim() not in (4, 5):
+        return tensor
+    layout = torch.channels_last if model.dim() == 4 else torch.channels_last_3d
+    if model.is_contiguous() or not model.is_contiguous(memory_format=layout):
+        return tensor
+    return tensor.contiguous(memory_format=layout)
 
 
 def left_to_formula(meta: OpMeta) -> list[Slot]:

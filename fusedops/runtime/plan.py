@@ -9,8 +9,9 @@ from fusedops.runtime.convention import Convention
 
 _TENSOR, _OPTIONAL_TENSOR, _TENSOR_LIST, _SCALAR, _SCALAR_LIST, _STRING, _STRING_LIST = range(7)
 _KIND_BY_TYPE = {"int": _SCALAR, "str": _STRING, "SymInt[]": _SCALAR_LIST, "Tensor[]": _TENSOR_LIST}
+_OR_NONE = 8
 _CONSTANT, _SYMBOL, _FIRST_OPERATOR = range(3)
-_ANY_DTYPE, _SHARED_DTYPE, _ACCUMULATOR_DTYPE = -1, -2, -3
+_ANY_DTYPE, _SHARED_DTYPE, _ACCUMULATOR_DTYPE, _DTYPE_OF_ARGUMENT = -1, -2, -3, -4
 _NONE, _LIKE_LAYOUT = -1, -2
 
 
@@ -29,7 +30,7 @@ def encode_plan(meta: OpMeta) -> Plan:
     arguments = [(slot.name, _slot_kind(slot), False, _NONE) for slot in meta.inputs]
     for attr in meta.attrs:
         symbol = symbols.index(attr.name) if attr.name in symbols else _NONE
-        arguments.append((attr.name, _attr_kind(attr), attr.item_type == "int", symbol))
+        arguments.append((attr.name, _attr_kind(attr) + _OR_NONE * attr.optional, attr.item_type == "int", symbol))
     own_kinds = [_SCALAR] * len(convention.given_at) + [_KIND_BY_TYPE[kind] for kind, _ in convention.trailing]
     arguments += [("", kind, False, _NONE) for kind in own_kinds]
     plan.numbers.append(len(arguments))
@@ -40,13 +41,14 @@ def encode_plan(meta: OpMeta) -> Plan:
     plan.numbers.append(len(meta.inputs))
     for index, slot in enumerate(meta.inputs):
         flags = [slot.name in meta.strided, slot.name in meta.inplace, convention.given_at.get(index, _NONE), _NONE]
-        _add_slot(plan, slot, flags, symbols)
+        _add_slot(plan, slot, flags, _dtype(meta, slot), symbols)
     plan.numbers.append(len(meta.outputs))
     for slot in meta.outputs:
         like = meta.mirrored_input(slot)
         if like is None:
             like = _LIKE_LAYOUT if meta.order else _NONE
-        _add_slot(plan, slot, [False, slot not in meta.returned_outputs, _NONE, like], symbols)
+        flags = [meta.keeps_channels_last and not slot.host, slot not in meta.returned_outputs, _NONE, like]
+        _add_slot(plan, slot, flags, _dtype(meta, slot), symbols)
 
     positions = convention.needs_at, convention.version_at, convention.layouts_at
     plan.numbers += [_NONE if position is None else position for position in positions]
@@ -63,12 +65,20 @@ def _attr_kind(attr: Attr) -> int:
     return _SCALAR_LIST if attr.is_list else _SCALAR
 
 
-def _add_slot(plan: Plan, slot: Slot, wiring: list[int], symbols: list[str]) -> None:
+def _dtype(meta: OpMeta, slot: Slot) -> int:
+    for position, attr in enumerate(meta.attrs, len(meta.inputs)):
+        if attr.name == slot.dtype_attr:
+            return _DTYPE_OF_ARGUMENT - position
+    if slot.shares_dtype:
+        return _SHARED_DTYPE
+    return _ACCUMULATOR_DTYPE if slot.dtype == "acc" else DTYPE_CODES.get(slot.dtype or "", _ANY_DTYPE)
+
+
+def _add_slot(plan: Plan, slot: Slot, wiring: list[int], dtype: int, symbols: list[str]) -> None:
     shape = slot.shape
     plan.strings += [slot.name, shape.text if shape else ""]
-    by_name = _ACCUMULATOR_DTYPE if slot.dtype == "acc" else DTYPE_CODES.get(slot.dtype or "", _ANY_DTYPE)
     programs = [word for dim in (shape.dims if shape else ()) for word in _program(dim, symbols)]
-    plan.numbers += [slot.optional, slot.is_list, slot.host, *wiring, _SHARED_DTYPE if slot.shares_dtype else by_name]
+    plan.numbers += [slot.optional, slot.is_list, slot.host, *wiring, dtype]
     plan.numbers.append(len(shape.dims) if shape else _NONE)
     plan.numbers.append(shape.ellipsis_at if shape and shape.ellipsis_at is not None else _NONE)
     plan.numbers += [len(programs), *programs]

@@ -30,12 +30,10 @@ class PublicOp:
     def _run(self, *args: Any) -> Any:
         operator = self.operator
         meta, binder = operator.meta, operator.binder
-        # The dispatcher leaves out trailing defaults, and passes None for one that the schema cannot spell.
-        values = [binder.defaults[index] if arg is None else arg for index, arg in enumerate(args[: len(binder.names)])]
+        values = binder.with_defaults(args)
         version = args[-1] if len(args) > len(binder.names) else ""
         if torch_private.is_tracing() and version != (current := operator.version()):
             torch_private.salt_compile_cache(self.op.name(), current)
-        values += binder.defaults[len(values) :]
         outputs = operator.run(values, traced=bool(version))
         result = as_result([outputs[index] for index in schema.public_outputs(meta)])
         # A FlopCounterMode sees only the kernel op, and its formula is under this one's name.

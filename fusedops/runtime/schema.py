@@ -4,10 +4,6 @@ The public op, `torch.ops.<library>.<op>`, takes the declared arguments and a `v
 has a kernel op in a private namespace, whose arguments convention.py lists.
 """
 
-import math
-import re
-from typing import Any
-
 from fusedops.meta import Attr, OpMeta, Slot
 from fusedops.runtime.convention import Convention
 
@@ -19,6 +15,7 @@ _SCALAR_TYPES = {
     "float": "float",
     "double": "float",
     "std::string": "str",
+    "ScalarType": "ScalarType",
 }
 
 
@@ -52,8 +49,12 @@ def public_schema(meta: OpMeta) -> str:
         for index, slot in enumerate(meta.inputs)
     ]
     for attr in meta.attrs:
-        literal = None if attr.type == "std::vector<std::string>" else _literal(attr.default)
-        arguments.append(f"{_attr_type(attr)}{'?' * (literal is None)} {attr.name}={literal}")
+        if attr.required and "=" not in arguments[-1]:
+            arguments.append(f"{_attr_type(attr)} {attr.name}")
+        else:
+            # None stands for a default that a schema cannot spell, or for none where a schema must have one.
+            literal = attr.schema_default
+            arguments.append(f"{_attr_type(attr)}{'?' * (literal is None and not attr.optional)} {attr.name}={literal}")
     return _schema(meta.name, [*arguments, 'str version=""'], [meta.outputs[index] for index in public_outputs(meta)])
 
 
@@ -71,15 +72,4 @@ def _tensor_type(slot: Slot, index: int, mutated: bool) -> str:
 
 
 def _attr_type(attr: Attr) -> str:
-    return _SCALAR_TYPES[attr.item_type] + "[]" * attr.is_list
-
-
-def _literal(default: Any) -> str | None:
-    """The default in schema syntax. Where that cannot spell it, the schema says None, which stands for it."""
-    if isinstance(default, list):
-        items = [_literal(item) for item in default]
-        return None if None in items else f"[{', '.join(map(str, items))}]"
-    if isinstance(default, str):
-        return f'"{default}"' if re.fullmatch(r"[\w .-]*", default, re.ASCII) else None
-    plain = math.isfinite(default) and (default == 0 or 1e-300 < abs(default) < 2**63)
-    return repr(default) if plain else None
+    return _SCALAR_TYPES[attr.item_type] + "[]" * attr.is_list + "?" * attr.optional

@@ -37,6 +37,11 @@ def test_each_type_has_its_default_in_any_spacing(type_name):
         ('std::string = "a = b: \\"c\\"\\n"', 'a = b: "c"\n'),
         ("std::vector<int> = {1, -2,}", [1, -2]),
         ("std::vector<double> = {}", []),
+        ("fusedops::ScalarType = bfloat16", "bfloat16"),
+        ("ScalarType", "float32"),
+        ("std::optional < std::vector<int> >", None),
+        ("std::optional<ScalarType> = std::nullopt", None),
+        ("std::optional<int> = -1", -1),
         ("std::vector<std::string> = {'a, b', \"}\"}", ["a, b", "}"]),
     ],
 )
@@ -50,6 +55,7 @@ def test_defaults(text, default):
         *("", "a", ": int", "a b: int", "1a: int", "a: in t", "a: std: :string", "a: std::vector<bool>", "a: int ="),
         *("a: int = 2147483648", "a: int = 1.5", "a: int = 010", "a: float = 1 + 1", "a: std::string = bare"),
         *("a: std::vector<int> = 1", "a: std::vector<int> = {1,,2}", "a: int = __import__('os').getpid()"),
+        *("a: std::optional<int", "a: std::optional<int)", "a: std::optional<std::optional<int>>", "a: int = None"),
     ],
 )
 def test_bad_attributes(text):

@@ -12,6 +12,17 @@ UNARY(right).Cpu<cube>();
 
 UNARY(unknown_type).Attrs({"a: long"});  // unknown type 'long'; the types are bool, int, int64_t, float, double, std::string, std::vector<int>
 UNARY(bad_default).Attrs({"a: bool = 2"});  // bad default '2': bool takes true or false
+UNARY(bad_dtype_default).Attrs({"a: ScalarType = float"});  // bad default 'float': ScalarType takes one of bool, uint8
+UNARY(endless_optional).Attrs({"a: std::optional<double> = inf"});  // takes only what torch's schemas can spell
+UNARY(required_default).Attrs({Required("a: int = 2")});  // `a` is Required, so it can have no default
+UNARY(required_optional).Attrs({Required("a: std::optional<int>")});  // cannot be std::optional
+UNARY(dtype_as_name).Attrs({"acc: ScalarType"});  // `acc` has the name of a dtype
+UNARY(not_optional).Attrs({"a: std::optional<float>"}).Cpu<with_float>();  // takes `a` as float. Expected Tensor (const Tensor& x, const std::optional<float>& a)
+UNARY(not_strided).KeepChannelsLast();  // needs the first input, `x`, to be one Strided tensor
+FUSEDOPS_OP(required_input).Inputs({Required("x")}).Outputs({"out"});  // `x` is marked Required, which is for attributes
+FUSEDOPS_OP(typed_input).Inputs({"x: a"}).Outputs({"out"}).Attrs({"a: ScalarType"});  // unknown dtype 'a'
+FUSEDOPS_OP(typed_by_int).Inputs({"x"}).Outputs({"out: a"}).Attrs({"a: int"});  // for an output the name of a ScalarType attribute
+FUSEDOPS_OP(typed_in_place).Inputs({"x"}).Outputs({"out: a"}).Attrs({"a: ScalarType"}).Inplace({{"x", "out"}});  // `out` is in place, so its dtype cannot be `a`
 UNARY(duplicate_name).Attrs({"x: int"});  // duplicate name `x`
 UNARY(reserved_name).Attrs({"needs: int"});  // 'needs' is reserved; the reserved names are
 UNARY(keyword).Attrs({"lambda: float"});  // 'lambda' is reserved

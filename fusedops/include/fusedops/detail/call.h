@@ -2,6 +2,7 @@
 // This runs in C++ because inference_mode and compiled code skip the Python layers.
 #pragma once
 
+#include <fusedops/detail/channels_last.h>
 #include <fusedops/detail/match.h>
 
 // From torch 2.13 on, the text of an error that a stable-ABI call swallowed. Null before that.
@@ -13,10 +14,18 @@ namespace fusedops::detail {
 // Calls the author's function with `arguments`, and fills one Value for each tensor slot that it returns.
 using Invoker = void (*)(Value* arguments, Value& needs, Value* results);
 
+// What few ops need is set by the statements that need it, so that other plugins do not compile it.
+struct __attribute__((visibility("hidden"))) Hooks {
+  static inline bool (*as_channels_last)(const Tensor& model, Tensor& output, bool copy) = nullptr;
+};
+
 class Call {
  public:
   Call(const Plan& plan, const StableIValue* stack)
-      : plan_(plan), arguments_(plan.arguments.size()), outputs_(plan.outputs.size()), matcher_(plan) {
+      : plan_(plan),
+        arguments_(plan.arguments.size()),
+        outputs_(plan.outputs.size()),
+        matcher_(plan, arguments_.data()) {
     for (size_t index = 0; index < arguments_.size(); ++index) {
       unbox(stack[index], plan.arguments[index].kind, arguments_[index]);
     }
@@ -280,6 +289,8 @@ class Call {
             Tensor fresh = torch::stable::empty_like(*model);
             tensor = copy || !same_strides(tensor, fresh) ? torch::stable::copy_(fresh, tensor) : tensor;
           }
+        } else if (plan_.outputs[index].strided && Hooks::as_channels_last(arguments_[0].tensors[0], tensor, copy)) {
+          // It is laid out, and fresh.
         } else if (copy || !tensor.is_contiguous()) {
           tensor = contiguous_copy(tensor);
         }
@@ -329,7 +340,7 @@ class Call {
           check_like(slot, tensors[item], static_cast<ScalarType>(header[0]), {read_layout(header[1]), header[1]});
         } else {
           const Tensor& model = arguments_[slot.like].tensors[item];
-          const bool own_dtype = !gradients && slot.dtype != kAnyDtype;
+          const bool own_dtype = !gradients && matcher_.dtype_of(slot) != kAnyDtype;
           check_like(slot, tensors[item], (own_dtype ? tensors[item] : model).scalar_type(), Sizes::of(model));
         }
       }

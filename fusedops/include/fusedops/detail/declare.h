@@ -26,6 +26,7 @@ struct Slot {
 inline Slot Grad(const Slot& slot) { return slot.marked("Grad"); }
 inline Slot Host(const Slot& slot) { return slot.marked("Host"); }
 inline Slot Optional(const Slot& slot) { return slot.marked("Optional"); }
+inline Slot Required(const Slot& attribute) { return attribute.marked("Required"); }
 inline Slot Saved(const Slot& slot) { return slot.marked("Saved"); }
 inline Slot Vec(const Slot& slot) { return slot.marked("Vec"); }
 
@@ -81,6 +82,12 @@ class Statement {
   // The named inputs, or all of them, reach the kernel with their strides.
   Statement Strided() const { return with("strided", {"*"}); }
   Statement Strided(std::initializer_list<Slot> inputs) const { return with("strided", inputs); }
+
+  // Where the first input is channels_last, so are the outputs of its rank.
+  Statement KeepChannelsLast() const {
+    Hooks::as_channels_last = &as_channels_last;
+    return with("channels_last", {"*"});
+  }
 
   // A leading `...` is a batch, unless one of the named optional inputs is given.
   Statement Batched(std::initializer_list<Slot> unless = {}) const {

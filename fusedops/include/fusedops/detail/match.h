@@ -44,7 +44,20 @@ struct Sizes {
 // Binds the names in shapes to sizes as tensors are shown to it, and throws on the first contradiction.
 class Matcher {
  public:
-  explicit Matcher(const Plan& plan) : plan_(plan), symbols_(plan.symbols.size(), kUnbound) {}
+  Matcher(const Plan& plan, const Value* arguments)
+      : plan_(plan), arguments_(arguments), symbols_(plan.symbols.size(), kUnbound) {}
+
+  // An attribute that is None leaves the dtype as if the slot named none.
+  int64_t dtype_of(const SlotPlan& slot) const {
+    if (slot.dtype > kDtypeOfArgument) {
+      return slot.dtype;
+    }
+    const Value& attribute = arguments_[kDtypeOfArgument - slot.dtype];
+    if (attribute.present) {
+      return static_cast<int64_t>(Codec<ScalarType>::load(attribute));
+    }
+    return slot.rank == kNone ? kAnyDtype : kSharedDtype;
+  }
 
   void bind(int64_t symbol, int64_t size) { symbols_[symbol] = size; }
 
@@ -85,15 +98,16 @@ class Matcher {
 
   // The accumulator dtype follows from the shared one, so it is checked in a later round.
   void match_dtype(const SlotPlan& slot, const Tensor& tensor, bool accumulators) {
-    if (slot.dtype == kAnyDtype || (slot.dtype == kAccumulatorDtype) != accumulators) {
+    const int64_t declared = dtype_of(slot);
+    if (declared == kAnyDtype || (declared == kAccumulatorDtype) != accumulators) {
       return;
     }
     const ScalarType actual = tensor.scalar_type();
-    if (slot.dtype == kSharedDtype && shared_from_ == nullptr) {
+    if (declared == kSharedDtype && shared_from_ == nullptr) {
       shared_ = actual;
       shared_from_ = slot.name;
     }
-    ScalarType expected = slot.dtype >= 0 ? static_cast<ScalarType>(slot.dtype) : shared_;
+    ScalarType expected = declared >= 0 ? static_cast<ScalarType>(declared) : shared_;
     if (accumulators) {
       const bool wide =
           shared_ == ScalarType::Double || shared_ == ScalarType::ComplexFloat || shared_ == ScalarType::ComplexDouble;
@@ -101,7 +115,7 @@ class Matcher {
       expected = wide ? shared_ : unconstrained ? actual : ScalarType::Float;
     }
     if (actual != expected) {
-      const bool shared = slot.dtype == kSharedDtype;
+      const bool shared = declared == kSharedDtype;
       fail("%s`%s` must have dtype %s%s%s%s, got %s", role_, slot.name, dtype_name(expected).c_str(),
            shared ? " like `" : "", shared ? shared_from_ : "", shared ? "`" : "", dtype_name(actual).c_str());
     }
@@ -213,6 +227,7 @@ class Matcher {
   }
 
   const Plan& plan_;
+  const Value* arguments_;
   const char* role_ = "";
   std::vector<int64_t> symbols_;
   Sizes ellipsis_{nullptr, kNone};

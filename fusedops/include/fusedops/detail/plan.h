@@ -25,6 +25,7 @@ namespace fusedops::detail {
 
 // How a dispatcher argument is boxed.
 enum class Kind : int64_t { Tensor, OptionalTensor, TensorList, Scalar, ScalarList, String, StringList };
+constexpr int64_t kOrNone = 8;  // added to an optional attribute's kind
 
 // A dimension is a postfix program of (Step, operand) pairs.
 enum class Step : int64_t { Constant, Symbol, Add, Subtract, Multiply, FloorDivide };
@@ -33,6 +34,7 @@ enum class Step : int64_t { Constant, Symbol, Add, Subtract, Multiply, FloorDivi
 constexpr int64_t kAnyDtype = -1;
 constexpr int64_t kSharedDtype = -2;
 constexpr int64_t kAccumulatorDtype = -3;
+constexpr int64_t kDtypeOfArgument = -4;  // less the position of the attribute that gives it
 
 constexpr int64_t kNone = -1;
 constexpr int64_t kLikeLayout = -2;  // the tensor that an output mirrors is described by the `layouts` argument
@@ -43,7 +45,7 @@ struct SlotPlan {
   bool optional;
   bool is_list;
   bool host;
-  bool strided;
+  bool strided;  // of an output: it is channels_last where the first input is
   bool in_place;
   int64_t given_at;  // the argument that says whether an optional list was given
   int64_t like;      // the input that an output mirrors

@@ -1,4 +1,4 @@
-// What kernels use: the tensor type, the dtype switch, threads and the CUDA stream.
+// What kernels use: the tensor type, threads and the CUDA stream.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
@@ -102,23 +102,3 @@ inline std::string dtype_name(ScalarType dtype) {
 
 }  // namespace detail
 }  // namespace fusedops
-
-#define FUSEDOPS_DETAIL_CASE(dtype, type, ...) \
-  case ::fusedops::ScalarType::dtype: {        \
-    using scalar_t [[maybe_unused]] = type;    \
-    return (__VA_ARGS__)();                    \
-  }
-
-// Calls the lambda with `scalar_t` as double, float, c10::BFloat16 or c10::Half, and returns its result.
-#define FUSEDOPS_DISPATCH_FLOATING(dtype, name, ...)                                                               \
-  [&] {                                                                                                            \
-    switch (dtype) {                                                                                               \
-      FUSEDOPS_DETAIL_CASE(Double, double, __VA_ARGS__)                                                            \
-      FUSEDOPS_DETAIL_CASE(Float, float, __VA_ARGS__)                                                              \
-      FUSEDOPS_DETAIL_CASE(BFloat16, ::c10::BFloat16, __VA_ARGS__)                                                 \
-      FUSEDOPS_DETAIL_CASE(Half, ::c10::Half, __VA_ARGS__)                                                         \
-      default:                                                                                                     \
-        throw std::runtime_error(std::string(name) + ": the dtype must be float64, float32, bfloat16 or float16" + \
-                                 ", got " + ::fusedops::detail::dtype_name(dtype));                                \
-    }                                                                                                              \
-  }()

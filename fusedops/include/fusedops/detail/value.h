@@ -39,7 +39,13 @@ inline std::string take_string(StableIValue boxed) {
 
 // Takes ownership of a boxed argument.
 inline void unbox(StableIValue boxed, Kind kind, Value& value) {
-  if (kind == Kind::Scalar) {
+  if (static_cast<int64_t>(kind) >= kOrNone) {
+    const auto held = torch::stable::detail::to<std::optional<StableIValue>>(boxed);
+    value.present = held.has_value();
+    if (held) {
+      unbox(*held, static_cast<Kind>(static_cast<int64_t>(kind) - kOrNone), value);
+    }
+  } else if (kind == Kind::Scalar) {
     value.scalar = boxed;
   } else if (kind == Kind::String) {
     value.strings.push_back(take_string(boxed));
@@ -163,6 +169,12 @@ struct Codec<std::vector<std::string>> : AttributeCodec {
 };
 
 template <>
+struct Codec<ScalarType> : AttributeCodec {
+  static std::string name() { return "ScalarType"; }
+  static ScalarType load(const Value& value) { return torch::stable::detail::to<ScalarType>(value.scalar); }
+};
+
+template <>
 struct Codec<Needs> : AttributeCodec {
   static std::string name() { return "Needs"; }
   static Needs load(const Value& value) { return Needs(unbox_scalar<int64_t>(value.scalar)); }
@@ -193,7 +205,9 @@ struct Codec<std::vector<T>, std::enable_if_t<TensorCodec<T>::kKnown>> : SlotCod
 };
 
 template <typename T>
-struct Codec<std::optional<T>, std::enable_if_t<Codec<T>::kStores>> : SlotCodec {
+struct Codec<std::optional<T>, std::enable_if_t<Codec<T>::kLoads>> {
+  static constexpr bool kLoads = true;
+  static constexpr bool kStores = Codec<T>::kStores;
   static std::string name() { return "std::optional<" + Codec<T>::name() + ">"; }
   static std::optional<T> load(const Value& value) {
     return value.present ? std::optional<T>(Codec<T>::load(value)) : std::nullopt;
