@@ -3,6 +3,7 @@
 from fusedops import build, composite, meta, nn, testing
 from fusedops._version import __version__
 from fusedops.build import BuildError
+from fusedops.defining import define
 from fusedops.loading import load, load_inline, load_library
 from fusedops.meta import DeclarationError
 from fusedops.ops.feedforward import fused_feedforward
@@ -16,6 +17,7 @@ __all__ = [
     "__version__",
     "build",
     "composite",
+    "define",
     "fused_feedforward",
     "fused_gate_attention",
     "gru",

@@ -13,9 +13,9 @@ from fusedops.runtime.tensor_checks import check_storage, check_writable, is_pla
 from fusedops.runtime.values import flatten
 
 
-def bind_plugin(forward: KernelOp, meta: OpMeta, binary: Binary) -> Callable[[], None]:
-    """Returns a function that undoes it."""
-    handles = bind_kernels(forward, meta, binary, DISPATCH_KEYS)
+def bind_plugin(forward: KernelOp, meta: OpMeta, binary: Binary | None) -> Callable[[], None]:
+    """Returns a function that undoes it. An op that is all Python has no binary, and gets the checks alone."""
+    handles = bind_kernels(forward, meta, binary, DISPATCH_KEYS) if binary else []
     checks = new_library(forward.op.namespace)
     for kernel in _checked_kernels(forward, binary):
         # This key is the last before the C++ kernel, and no mode or compiled code skips it.
@@ -24,6 +24,7 @@ def bind_plugin(forward: KernelOp, meta: OpMeta, binary: Binary) -> Callable[[],
     def unbind() -> None:
         torch_private.unregister(checks)
         for handle in handles:
+            assert binary
             binary.unbind(handle)
 
     return unbind
@@ -41,15 +42,15 @@ def add_short_cuts(forward: KernelOp, binary: Binary) -> None:
             kernel.call_below_autograd = unchecked
 
 
-def _checked_kernels(forward: KernelOp, binary: Binary) -> list[KernelOp]:
-    return [kernel for kernel in forward.chain() if kernel.mutating or binary.format == 1]
+def _checked_kernels(forward: KernelOp, binary: Binary | None) -> list[KernelOp]:
+    return [kernel for kernel in forward.chain() if kernel.mutating or (binary and binary.format == 1)]
 
 
-def _checking_kernel(kernel: KernelOp, binary: Binary) -> Callable[..., Any]:
+def _checking_kernel(kernel: KernelOp, binary: Binary | None) -> Callable[..., Any]:
     meta, op = kernel.meta, kernel.with_kernels
 
     def run(keys: Any, *args: Any) -> Any:
-        if binary.format == 1:
+        if binary and binary.format == 1:
             check_storage(meta, args)
         if meta.inplace:
             check_writable(meta, args)

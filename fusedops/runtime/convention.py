@@ -105,6 +105,9 @@ class Convention:
         needs: int = args[self.needs_at]
         return needs
 
+    def has_default_shapes(self, args: Sequence[Any]) -> bool:
+        return self.version_at is not None and bool(args[self.version_at])
+
     def layouts(self, args: Sequence[Any]) -> Sequence[Any]:
         return () if self.layouts_at is None else args[self.layouts_at]
 

@@ -52,12 +52,18 @@ class Matcher:
         self.sizes = {attr.name: value for attr, value in zip(meta.attrs, attrs, strict=True)}
         self.ellipsis: Sequence[Any] | None = None
         self.shared: torch.dtype | None = None
-        pairs = [
-            (slot, tensor) for slot, value in zip(meta.inputs, inputs, strict=True) for tensor in tensors_of(value)
-        ]
+        self._role = ""
+        pairs = _with_slots(meta.inputs, inputs)
         self.first = next((tensor for slot, tensor in pairs if not slot.host), None)
         self.device = torch.device("cpu") if self.first is None else self.first.device
-        self.shared = next((tensor.dtype for slot, tensor in pairs if slot.shares_dtype), None)
+        self._match(pairs)
+
+    def match_outputs(self, returned: Sequence[Value]) -> None:
+        self._role = "output "
+        self._match(_with_slots(self.meta.returned_outputs, returned))
+
+    def _match(self, pairs: list[tuple[Slot, Tensor]]) -> None:
+        self.shared = self.shared or next((tensor.dtype for slot, tensor in pairs if slot.shares_dtype), None)
         for slot, tensor in pairs:
             self._check_placement(slot, tensor)
         dims = [(slot, tensor, *pair) for slot, tensor in pairs for pair in self._declared_dims(slot, tensor)]
@@ -73,22 +79,28 @@ class Matcher:
             return self.shared and torch.promote_types(self.shared, torch.float32)
         return self.shared if slot.shares_dtype else getattr(torch, slot.dtype) if slot.dtype in DTYPE_CODES else None
 
+    def _subject(self, slot: Slot) -> str:
+        return f"{self.meta.title}: {self._role}`{slot.name}`"
+
     def _check_placement(self, slot: Slot, tensor: Tensor) -> None:
         device = torch.device("cpu") if slot.host else self.device
         if tensor.device != device and not (slot.host and tensor.is_meta):
-            raise RuntimeError(f"{self.meta.title}: `{slot.name}` must be on {device}, got a tensor on {tensor.device}")
+            raise RuntimeError(f"{self._subject(slot)} must be on {device}, got a tensor on {tensor.device}")
         if (dtype := self.dtype(slot)) not in (None, tensor.dtype):
             expected, got = (str(each).removeprefix("torch.") for each in (dtype, tensor.dtype))
-            raise RuntimeError(f"{self.meta.title}: `{slot.name}` must have dtype {expected}, got {got}")
+            raise RuntimeError(f"{self._subject(slot)} must have dtype {expected}, got {got}")
 
     def _require(self, condition: Any, slot: Slot, tensor: Tensor) -> None:
         def message() -> str:
             assert slot.shape
             known = ", ".join(f"{name} = {self.sizes[name]}" for name in slot.shape.names if name in self.sizes)
             expected = slot.shape.text + (f" with {known}" if known else "")
-            return f"{self.meta.title}: `{slot.name}` must have shape {expected}, got {list(tensor.shape)}"
+            return f"{self._subject(slot)} must have shape {expected}, got {list(tensor.shape)}"
 
-        check(condition, message)
+        if condition is False:  # `check` would import the machinery of symbolic sizes, which takes a second
+            raise RuntimeError(message())
+        if condition is not True:
+            check(condition, message)
 
     def _declared_dims(self, slot: Slot, tensor: Tensor) -> list[tuple[Dim, Any]]:
         if slot.shape is None:
@@ -117,6 +129,10 @@ class Matcher:
             self._require((size - offset) // slope >= 0, slot, tensor)
             self.sizes[name] = (size - offset) // slope
         return True
+
+
+def _with_slots(slots: Sequence[Slot], values: Sequence[Value]) -> list[tuple[Slot, Tensor]]:
+    return [(slot, tensor) for slot, value in zip(slots, values, strict=True) for tensor in tensors_of(value)]
 
 
 def forward_outputs(

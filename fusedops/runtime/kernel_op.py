@@ -9,6 +9,7 @@ from fusedops.meta import OpMeta
 from fusedops.runtime import infer, schema, torch_private
 from fusedops.runtime.convention import Convention
 from fusedops.runtime.formula import Formula
+from fusedops.runtime.python_kernel import PythonKernel
 from fusedops.runtime.rule import Rule
 from fusedops.runtime.tensor_checks import check_dense, check_storage
 from fusedops.runtime.torch_private import OpOverload
@@ -30,6 +31,7 @@ class KernelOp:
         self.has_lists = any(slot.is_list for slot in (*meta.inputs, *meta.outputs))
         self.written = [index for index, slot in enumerate(meta.inputs) if slot.name in meta.inplace]
         self.devices = {kernel.device for kernel in meta.kernels}
+        self.python_kernels: dict[str, PythonKernel] = {}  # by device
         # The author's rule, or else the formula.
         self.rule: Rule | Formula | None = None
         self.formula: Formula | None = None

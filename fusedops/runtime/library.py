@@ -1,7 +1,8 @@
-"""Registers the operators of a built plugin."""
+"""Registers the operators of a built plugin, or one that is defined in Python."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fusedops._forking import no_fork
@@ -10,13 +11,16 @@ from fusedops.meta import DeclarationError, OpMeta
 from fusedops.meta.errors import choices
 from fusedops.meta.names import IDENTIFIER
 from fusedops.meta.parse import parse_library, require_kernels
+from fusedops.meta.statements import Statement
 from fusedops.runtime import public_op, stored_names
 from fusedops.runtime.binary import Binary, digests_in_format_1, open_binary
 from fusedops.runtime.binding import add_short_cuts, bind_plugin
 from fusedops.runtime.operator import Operator, Ops
+from fusedops.runtime.python_kernel import Functions, python_kernels
 from fusedops.runtime.registration import register_kernel_ops
 
 _operators: dict[tuple[str, str, str], Operator] = {}  # by (library name, binary digest, op name)
+_definitions: Counter[tuple[str, str]] = Counter()  # by (library name, op name)
 
 
 def library_name(binary: Binary, path: Path) -> str:
@@ -53,10 +57,7 @@ def register_library(path: Path, only: Iterable[str] | None, earlier_builds: Ite
         name = library_name(binary, path)
         # Everything that can fail comes before the first registration.
         declarations = read_declarations(binary, path, only)
-        if name == "fusedops":
-            raise ValueError("the library name 'fusedops' belongs to the built-in operators; choose another")
-        for op_name in declarations:
-            public_op.check_free(name, op_name)
+        _check_free(name, declarations)
         format_1_digests = [binary.digest] if binary.format == 1 else digests_in_format_1(earlier_builds)
 
         operators = {}
@@ -70,6 +71,36 @@ def register_library(path: Path, only: Iterable[str] | None, earlier_builds: Ite
             public_op.publish(name, operator)
             stored_names.publish(operator, binary, format_1_digests)
         return Ops(name, path, operators)
+
+
+def register_definition(name: str, statements: list[Statement], functions: Sequence[Functions]) -> Operator:
+    """`functions` are the kernels of the op, of its grad op, and so on."""
+    (meta,) = parse_library(statements).values()
+    for statement, declared, by_device in zip(statements, meta.chain(), functions, strict=False):
+        with statement.blamed():
+            if not python_kernels(declared, by_device):
+                raise DeclarationError("it has no kernel: give it a function as `cpu` or `cuda`")
+    with no_fork:
+        _check_free(name, [meta.name])
+        # As with builds, a second definition leaves recorded graphs their kernels. The count is the same in each run
+        # of a script, so that torch.compile's cache can be hit.
+        _definitions[name, meta.name] += 1
+        build = f"{stored_names.declaration_digest(statements, meta.name)}_{_definitions[name, meta.name]}"
+        kernel = register_kernel_ops(meta, f"_{name}_{meta.name}_python_{build}", None)
+        bind_plugin(kernel, meta, None)
+        operator = Operator(name, kernel, f"{__version__}-{build}")
+        operator.definition = statements
+        operator.add_python_kernels(functions)
+        public_op.publish(name, operator)
+        stored_names.publish(operator, None)
+        return operator
+
+
+def _check_free(name: str, op_names: Iterable[str]) -> None:
+    if name == "fusedops":
+        raise ValueError("the library name 'fusedops' belongs to the built-in operators; choose another")
+    for op_name in op_names:
+        public_op.check_free(name, op_name)
 
 
 def _register(name: str, binary: Binary, meta: OpMeta) -> Operator:

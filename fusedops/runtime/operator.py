@@ -3,15 +3,16 @@
 import inspect
 import secrets
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.meta import OpMeta
+from fusedops.meta import DeclarationError, OpMeta
 from fusedops.meta.describe import describe
+from fusedops.meta.statements import KINDS, Statement
 from fusedops.runtime import formula, public_op, schema
 from fusedops.runtime.arguments import Binder
 from fusedops.runtime.eager import eager_caller
@@ -20,6 +21,7 @@ from fusedops.runtime.formula import Formula, is_exporting_to_onnx
 from fusedops.runtime.infer import left_to_formula
 from fusedops.runtime.inplace import call_in_place
 from fusedops.runtime.kernel_op import KernelOp
+from fusedops.runtime.python_kernel import Functions, python_kernels
 from fusedops.runtime.rule import Rule
 from fusedops.runtime.torch_private import (
     OpOverload,
@@ -57,6 +59,7 @@ class Operator:
         self.library_name = library_name
         self.kernel = kernel
         self.origin: tuple[Path, str] | None = None  # a plugin's file, and its digest
+        self.definition: list[Statement] = []  # if it is declared in Python
         self._aliases: list[KernelOp] = []
         self.binder = Binder(meta)
         self.build = build
@@ -94,13 +97,28 @@ class Operator:
         self._revise()
         return function
 
+    def add_python_kernels(self, functions: Sequence[Functions]) -> None:
+        """For the op, its grad op, and so on. They replace earlier ones in Python, but none in C++."""
+        chain = self.kernel.chain()
+        if any(functions[len(chain) :]):
+            raise DeclarationError(f"{self.meta.name} has no FUSEDOPS_{KINDS[len(chain)].upper()} to take a kernel")
+        added = [(kernel, python_kernels(kernel.meta, each)) for kernel, each in zip(chain, functions, strict=False)]
+        for kernel, by_device in added:
+            for device in by_device.keys() & kernel.devices - kernel.python_kernels.keys():
+                raise DeclarationError(f"{kernel.meta.title} has a {device} kernel in C++ already")
+        for kernel, by_device in added:
+            kernel.python_kernels = kernel.python_kernels | by_device
+            kernel.devices = kernel.devices | by_device.keys()
+        self._revise()
+
     def version(self) -> str:
         """It goes into traced graphs, so that torch.compile's caches cannot serve an edited op's old backward."""
         digest = fingerprint((self, formula.formula_devices), public_op.named_by)
         return f"{self.build}-{digest or self._revision}"
 
     def fingerprint_parts(self) -> list[Any]:
-        return [self.build, *self.functions()]
+        # A graph holds no kernel's code, but which devices have one decides where the formula stands in it.
+        return [self.build, *self.functions(), *(kernel.devices for kernel in self.kernel.chain())]
 
     def functions(self) -> list[Callable[..., Any] | None]:
         """What set_grad, set_infer and set_formula were given."""
@@ -176,6 +194,8 @@ class Operator:
         for alias in self._aliases:
             alias.rule, alias.formula, alias.infer = kernel.rule, kernel.formula, kernel.infer
             alias.current_version = self.version
+            for theirs, ours in zip(alias.chain(), kernel.chain(), strict=True):
+                theirs.devices, theirs.python_kernels = ours.devices, ours.python_kernels
 
     def _make_function(self) -> Op:
         def template(_ops: Ops, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """Whether elements share memory. Exact, since columns of one matrix interleave and yet may be written together."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -9,6 +10,31 @@ from fusedops.runtime.torch_private import example_size, has_address, storage_id
 
 # (stride, largest index) for each dimension.
 _Steps = list[tuple[int, int]]
+
+
+def address_range(tensor: Tensor) -> range:
+    """From its first byte to its last."""
+    steps = _byte_steps(tensor)
+    return range(0) if steps is None else range(tensor.data_ptr(), tensor.data_ptr() + _span(steps) + 1)
+
+
+def storage_range(tensor: Tensor) -> range:
+    """A tensor that came back from NumPy has a storage of its own, so only addresses tell what it shares."""
+    storage = tensor.untyped_storage()
+    return range(start := storage.data_ptr(), start + storage.nbytes())
+
+
+class AddressRanges:
+    """Sorted, since an optimiser's step may take thousands of tensors."""
+
+    def __init__(self, ranges: Iterable[range]) -> None:
+        ranges = list(filter(None, ranges))
+        self._starts = sorted([each.start for each in ranges])
+        self._stops = sorted([each.stop for each in ranges])
+
+    def meeting(self, other: range) -> int:
+        """How many of them have a byte in common with it."""
+        return bisect_left(self._starts, other.stop) - bisect_right(self._stops, other.start) if other else 0
 
 
 def overlaps_itself(tensor: Tensor) -> bool:

@@ -68,7 +68,7 @@ def bind_kernels(forward: KernelOp, meta: OpMeta, binary: Binary, keys: dict[str
 
 
 def _no_kernel(kernel: KernelOp, provider: KernelProvider | None) -> Callable[..., Any]:
-    """Reached when the dispatcher has no kernel for the inputs' device or layout."""
+    """Reached when the dispatcher has no C++ kernel for the inputs' device or layout."""
     meta = kernel.meta
 
     def run(*args: Any) -> Any:
@@ -77,9 +77,11 @@ def _no_kernel(kernel: KernelOp, provider: KernelProvider | None) -> Callable[..
         if not tensors:
             raise ValueError(f"{meta.title}: `{meta.inputs[0].name}` holds no tensor, and an op needs at least one")
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        if python_kernel := kernel.python_kernels.get(device.type):
+            return python_kernel.run(args, device)
         if provider and (op := provider(kernel, device)) is not None:
             return op(*args)
-        available = " and ".join(each.device for each in meta.kernels) or "no device"
+        available = " and ".join(sorted(kernel.devices)) or "no device"
         raise NotImplementedError(f"{meta.title} has no kernel for {device.type}; it was built for {available}")
 
     return run

@@ -49,11 +49,21 @@ autograd_is_skipped: Callable[[], bool] = partial(
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        # Making a guard takes as long as using one. A nested use only ends the outer one early.
+        # Making a guard takes as long as using one. A nested use would end the outer one early.
         self.below_autograd = below_autograd()
 
 
 this_thread = _ThisThread()
+
+
+def call_with_own_guard(function: Callable[..., Any], *args: Any) -> Any:
+    """For code that runs under `this_thread.below_autograd`, and may call another op."""
+    outer, this_thread.below_autograd = this_thread.below_autograd, below_autograd()
+    try:
+        return function(*args)
+    finally:
+        this_thread.below_autograd = outer
+
 
 _included_keys = _C._dispatch_tls_local_include_set
 _is_any_autocast_enabled = _C._is_any_autocast_enabled

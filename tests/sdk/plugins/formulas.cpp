@@ -46,3 +46,8 @@ FUSEDOPS_OP(powers_by_rule)
     .Inputs({Vec("xs"), Optional("y")})
     .Outputs({Vec("cubes"), Optional("square")})
     .Cpu<powers>();
+
+// Tests give these Python kernels for the other device.
+FUSEDOPS_OP(python_on_cuda).Inputs({"x"}).Outputs({"out"}).Cpu<cube>();
+FUSEDOPS_OP(python_on_cpu).Inputs({"x"}).Outputs({"out"}).Cuda<cube>();
+FUSEDOPS_GRAD_OP(python_on_cpu).Inputs({"x", Grad("out")}).Outputs({Grad("x")}).Cuda<cube_grad>();

@@ -1,0 +1,66 @@
+"""Operators whose kernels are Python functions."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusedops.build.recipe import check_library_name
+from fusedops.meta import DeclarationError
+from fusedops.meta.errors import choices
+from fusedops.meta.keywords import statement_of
+from fusedops.meta.statements import DEVICES, KINDS
+from fusedops.runtime.library import register_definition
+from fusedops.runtime.operator import Op, Operator
+
+
+def define(
+    op: str | Op,
+    /,
+    *,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    attrs: Sequence[str] = (),
+    cpu: Callable[..., Any] | None = None,
+    cuda: Callable[..., Any] | None = None,
+    inplace: Mapping[str, str] | None = None,
+    strided: bool | Sequence[str] = False,
+    batched: bool | Sequence[str] = False,
+    autocast: str | None = None,
+    grad: Mapping[str, Any] | None = None,
+    double_grad: Mapping[str, Any] | None = None,
+) -> Op:
+    """Declare the op "library::name" as FUSEDOPS_OP does, with Python functions as its kernels, and return it.
+
+    Markers are written into a slot's text: "Optional(bias: [N])", "Grad(out)". `grad` and `double_grad` are dicts of
+    the same keywords. Given an op in place of a name, it takes kernels alone, and adds them to that op.
+    Raises DeclarationError, and then changes nothing.
+    """
+    declared = {"inputs": inputs, "outputs": outputs, "attrs": attrs, "inplace": inplace, "strided": strided}
+    forward = declared | {"batched": batched, "autocast": autocast, "cpu": cpu, "cuda": cuda}
+    for name, value in (("grad", grad), ("double_grad", double_grad)):
+        if not isinstance(value, Mapping | None):
+            raise TypeError(
+                f"define: `{name}` takes a dict of keywords, such as dict(inputs=..., cpu=f), got {value!r}"
+            )
+    orders: list[Mapping[str, Any] | None] = [forward, grad, double_grad]
+    kernels = [{key: each[key] for key in DEVICES if each.get(key) is not None} if each else {} for each in orders]
+
+    if isinstance(operator := getattr(op, "_operator", None), Operator):
+        if extra := [key for each in orders if each for key in each if each[key] and key not in DEVICES]:
+            raise DeclarationError(
+                f"{operator.meta.name} is declared already, so define takes only its kernels, and not {choices(extra)}"
+            )
+        operator.add_python_kernels(kernels)
+        return operator.function
+
+    if not (isinstance(op, str) and "::" in op):
+        raise TypeError(f'define takes a name such as "my_ops::swish", or an op to add kernels to, got {op!r}')
+    library, _, name = op.partition("::")
+    check_library_name(library)
+    caller = sys._getframe(1)
+    statements = [
+        statement_of(kind, name, keywords, caller.f_code.co_filename, caller.f_lineno)
+        for kind, keywords in zip(KINDS, orders, strict=True)
+        if keywords is not None
+    ]
+    return register_definition(library, statements, kernels).function
