@@ -1,69 +1,122 @@
 """check_op, and the checks that it runs in turn."""
 
-import types
-from collections.abc import Callable
+import faulthandler
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from fusedops.meta.declaration import grad_name
-from fusedops.runtime.operator import Op, Operator
-from fusedops.runtime.values import as_result, is_differentiable
+from fusedops.meta.errors import choices
+from fusedops.runtime.operator import Op
+from fusedops.runtime.values import is_differentiable
 from fusedops.testing._compare import assert_same
-from fusedops.testing._derivatives import check_derivative
+from fusedops.testing._derivatives import check_against_reference, check_derivative
 from fusedops.testing._layouts import emptied, transposed, with_gaps
-from fusedops.testing._sample import Sample, Tensors, copies, gradients, random_like, slot_name
+from fusedops.testing._sample import (
+    Sample,
+    Tensors,
+    caller_named,
+    copies,
+    gradients,
+    operator_of,
+    random_like,
+    slot_name,
+)
 
 Reference = Callable[..., Any] | None
+_STDERR = 2
 
 
-def check_op(op: Op, /, *args: Any, reference: Reference = None, **kwargs: Any) -> None:
-    """Test `op(*args, **kwargs)`, and raise an AssertionError that says which check failed first, and why.
+def check_op(
+    op: Op,
+    /,
+    *args: Any,
+    reference: Reference = None,
+    reference_gradients: bool = False,
+    constant_inputs: Collection[str] = (),
+    skip_checks: Collection[str] = (),
+    **kwargs: Any,
+) -> None:
+    """Test `op(*args, **kwargs)`, and raise an AssertionError that says which checks failed, and why.
 
-    The checks are values (against `reference`, which is called as the op is, or else the op's formula), shapes,
-    gradients and second gradients (against finite differences), strided inputs, empty inputs, opcheck, compile, and CPU
-    against CUDA. The arguments are left unchanged.
+    The checks are "values" (against `reference`, which is called as the op is, or else the op's formula), "the
+    formula", "shapes", "gradients" and "second gradients" (against finite differences, or with `reference_gradients`
+    the reference's own), "strided inputs", "empty inputs", "opcheck", "compile", and "CPU against CUDA". No gradient
+    is taken of the inputs named in `constant_inputs`. The arguments are left unchanged.
     """
-    operator = getattr(op, "_operator", None)
-    if not isinstance(operator, Operator):
-        raise TypeError(f"check_op takes an op of a library that fusedops loaded, such as `ops.swish`, got {op!r}")
-    names, formula = operator.binder.names, operator.kernel.formula
+    operator = operator_of(op, "check_op")
+    if reference_gradients and not (reference or operator.kernel.formula):
+        raise TypeError("check_op: `reference_gradients` needs a `reference`, or an op with a formula")
+    checks: dict[str, Callable[[Sample], None]] = {
+        "values": lambda sample: _check_values(sample, sample.inputs, sample.reference),
+        "the formula": _check_formula,
+        "shapes": lambda sample: _check_shapes(sample, sample.inputs),
+        "gradients": lambda sample: _check_gradients(sample, sample.inputs, reference_gradients),
+        "second gradients": lambda sample: _check_second_gradients(sample, reference_gradients),
+        "strided inputs": _check_strided,
+        "empty inputs": lambda sample: _check_empty(sample, reference_gradients),
+        "opcheck": _check_registration,
+        "compile": _check_compiled,
+        "CPU against CUDA": _check_devices,
+    }
+    skipped = _names("skip_checks", skip_checks, list(checks))
+    constants = _names("constant_inputs", constant_inputs, [slot.name for slot in operator.meta.inputs])
 
-    def reference_as_called(*values: Any) -> Any:
-        assert reference
-        return reference(*values[: len(args)], **{name: values[names.index(name)] for name in kwargs})
-
-    def by_formula(*values: Any) -> Any:
-        assert formula
-        outputs = formula.outputs(values)
-        return as_result([outputs[index] for index in formula.visible])
-
-    expected = reference_as_called if reference else by_formula if formula else None
-    with torch.inference_mode(False), torch.enable_grad():
-        sample = Sample(operator, args, kwargs)
-        if operator.runs_formula(sample.values):
-            raise AssertionError(
-                f"{sample.meta.name} runs its formula on these tensors, so no kernel would be checked: it has none "
-                "for their device, or FUSEDOPS_USE_FORMULA turns it off"
-            )
-        checks: dict[str, Callable[[], None]] = {
-            "values": lambda: _check_values(sample, sample.inputs, expected),
-            "the formula": lambda: _check_values(sample, sample.inputs, by_formula) if reference and formula else None,
-            "shapes": lambda: _check_shapes(sample, sample.inputs),
-            "gradients": lambda: _check_gradients(sample, sample.inputs),
-            "second gradients": lambda: _check_second_gradients(sample),
-            "strided inputs": lambda: _check_strided(sample),
-            "empty inputs": lambda: _check_empty(sample, expected),
-            "opcheck": lambda: _check_registration(sample),
-            "compile": lambda: _check_compiled(sample),
-            "CPU against CUDA": lambda: _check_devices(sample),
-        }
+    errors: dict[str, Exception] = {}
+    with torch.inference_mode(False), torch.enable_grad(), _showing_crashes():
         for name, check in checks.items():
+            # Each gets its own copies, which a faulty kernel may spoil.
+            sample = Sample(operator, args, kwargs, reference, constants)
+            so_far = f"; failed before it: {choices(errors)}" if errors else ""
             try:
-                check()
+                if name not in skipped:
+                    caller_named(f"<check_op of {operator.meta.name}: {name}{so_far}>", check)(sample)
             except Exception as error:
-                cause = error if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
-                raise AssertionError(f"{sample.meta.name} failed the check of {name}: {cause}") from error
+                errors[name] = error
+    if errors:
+        raise AssertionError(_report(operator.meta.name, errors)) from next(iter(errors.values()))
+
+
+def _names(keyword: str, given: Collection[str], valid: Sequence[str]) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given)
+    if unknown := [name for name in names if name not in valid]:
+        raise ValueError(f"check_op: `{keyword}` names {unknown[0]!r}; the choices are {choices(map(repr, valid))}")
+    return names
+
+
+@contextmanager
+def _showing_crashes() -> Iterator[None]:
+    """A kernel that kills the process leaves a traceback, one of whose frames is named after the running check."""
+    was_enabled = faulthandler.is_enabled()
+    if not was_enabled:
+        faulthandler.enable(_STDERR)  # a notebook's sys.stderr has no file behind it
+    try:
+        yield
+    finally:
+        if not was_enabled:
+            faulthandler.disable()
+
+
+def _report(op_name: str, errors: dict[str, Exception]) -> str:
+    """A kernel that raises fails every check in the same words, which are given once."""
+    by_cause: dict[str, list[str]] = {}
+    for name, error in errors.items():
+        cause = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
+        by_cause.setdefault(cause, []).append(name)
+    paragraphs = [
+        f"{op_name} failed the check of {first}: {cause}" + (f"\nSo did: {choices(others)}" if others else "")
+        for cause, (first, *others) in by_cause.items()
+    ]
+    summary = [f"{op_name} failed {len(errors)} checks: {choices(errors)}"] if len(errors) > 1 else []
+    return "\n\n".join(summary + paragraphs)
+
+
+def _check_formula(sample: Sample) -> None:
+    if sample.formula and sample.formula is not sample.reference:
+        _check_values(sample, sample.inputs, sample.formula)
 
 
 def _check_values(sample: Sample, inputs: Tensors, reference: Reference) -> None:
@@ -86,11 +139,12 @@ def _check_shapes(sample: Sample, inputs: Tensors) -> None:
     sample.operator.run(sample.arguments(inputs), traced=True)
 
 
-def _check_gradients(sample: Sample, inputs: Tensors) -> None:
+def _check_gradients(sample: Sample, inputs: Tensors, by_reference: bool) -> None:
     grad = sample.meta.grad
     written = [slot.name for slot in grad.outputs] if grad else []
     hints = {
-        name: f". The grad op omits {grad_name(slot_name(name))}, which makes it a constant"
+        name: f". The grad op omits {grad_name(slot_name(name))}, which makes it a constant; if it is one, name it in "
+        "`constant_inputs`"
         for name in sample.varying
         if grad and grad_name(slot_name(name)) not in written
     }
@@ -101,10 +155,19 @@ def _check_gradients(sample: Sample, inputs: Tensors) -> None:
     gradients(outputs, leaves, upstream)
     given = leaves | outputs | {grad_name(name): tensor for name, tensor in upstream.items()}
     _assert_unchanged(given, originals, "the backward")
-    check_derivative(lambda tensors: sample.differentiable(sample.run(tensors)), inputs, sample.varying, hints)
+
+    def outputs_of(function: Reference, tensors: Tensors) -> Tensors:
+        return sample.differentiable(sample.run(tensors, function))
+
+    if by_reference:
+        check_against_reference(
+            partial(outputs_of, None), partial(outputs_of, sample.reference), inputs, sample.varying
+        )
+    else:
+        check_derivative(partial(outputs_of, None), inputs, sample.varying, hints)
 
 
-def _check_second_gradients(sample: Sample) -> None:
+def _check_second_gradients(sample: Sample, by_reference: bool) -> None:
     """The gradients are a function of the inputs and the upstream gradients: check that function's own."""
     grad, rule = sample.meta.grad, sample.operator.kernel.rule
     if not (rule or (grad and grad.grad)):
@@ -112,13 +175,13 @@ def _check_second_gradients(sample: Sample) -> None:
     read = [slot.name for slot in grad.grad.inputs] if grad and grad.grad and not rule else None
     upstream = random_like(sample.differentiable(sample.run(sample.inputs)))
 
-    def first_gradients(tensors: Tensors) -> Tensors:
+    def first_gradients(function: Reference, tensors: Tensors) -> Tensors:
         inputs = {name: tensors[name] for name in sample.inputs}
         for name in sample.varying:
             inputs[name] = inputs[name] if inputs[name].requires_grad else inputs[name].detach().requires_grad_()
         weights = {name: tensors[grad_name(name)] for name in upstream}
         again = any(tensor.requires_grad for tensor in tensors.values())
-        found = gradients(sample.run(inputs), inputs, weights, create_graph=again)
+        found = gradients(sample.run(inputs, function), inputs, weights, create_graph=again)
         return {
             grad_name(name): gradient
             for name, gradient in found.items()
@@ -126,7 +189,13 @@ def _check_second_gradients(sample: Sample) -> None:
         }
 
     weights = {grad_name(name): tensor for name, tensor in upstream.items()}
-    check_derivative(first_gradients, sample.inputs | weights, [*sample.varying, *weights], {})
+    point, varying = sample.inputs | weights, [*sample.varying, *weights]
+    if by_reference:
+        check_against_reference(
+            partial(first_gradients, None), partial(first_gradients, sample.reference), point, varying
+        )
+    else:
+        check_derivative(partial(first_gradients, None), point, varying, {})
 
 
 def _check_strided(sample: Sample) -> None:
@@ -135,8 +204,8 @@ def _check_strided(sample: Sample) -> None:
         assert_same(sample.run_with_backward(sample.inputs, lay_out=lay_out), expected, "that of contiguous inputs")
 
 
-def _check_empty(sample: Sample, reference: Reference) -> None:
-    refusal = None
+def _check_empty(sample: Sample, by_reference: bool) -> None:
+    reference, refusal = sample.reference, None
     for inputs in emptied(sample):
         try:
             if reference:
@@ -150,7 +219,7 @@ def _check_empty(sample: Sample, reference: Reference) -> None:
             refusal = refusal or AssertionError(f"with the shapes {shapes}: {error}")
             continue
         _check_shapes(sample, inputs)
-        _check_gradients(sample, inputs)
+        _check_gradients(sample, inputs, by_reference)
         return
     if refusal:
         raise refusal
@@ -169,23 +238,16 @@ def _check_registration(sample: Sample) -> None:
 
 
 def _check_compiled(sample: Sample) -> None:
-    op = sample.operator.function
-
-    def call(*values: Any) -> Any:
-        return op(*values)
-
-    # Dynamo limits how often one code object is compiled, and this one would be compiled for every op.
-    code = call.__code__.replace(co_name=f"check_{op.meta.name}")
-    fresh = types.FunctionType(code, globals(), closure=call.__closure__)
+    call = caller_named(f"check_{sample.meta.name}", sample.operator.function)
     # All that a plugin can get wrong shows in tracing. Code generation would add only a wait.
-    compiled = torch.compile(fresh, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same(
         sample.run_with_backward(sample.inputs, compiled), sample.run_with_backward(sample.inputs), "eager mode"
     )
 
 
 def _check_devices(sample: Sample) -> None:
-    if torch.cuda.is_available() and {kernel.device for kernel in sample.meta.kernels} == {"cpu", "cuda"}:
+    if torch.cuda.is_available() and sample.operator.kernel.devices == {"cpu", "cuda"}:
         on_cpu, on_cuda = (
             {name: tensor if sample.slots[name].host else tensor.to(device) for name, tensor in sample.inputs.items()}
             for device in ("cpu", "cuda")

@@ -1,4 +1,4 @@
-"""Holds autograd's gradients to finite differences.
+"""Holds autograd's gradients to finite differences, or to a reference's own.
 
 A gradient passes if it lies between the slopes to the left and to the right of the point, give or take rounding. At a
 kink or a jump, where a central difference means nothing, the slope on the other side is still right.
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fusedops.meta.declaration import grad_name
 from fusedops.runtime.values import is_differentiable
 from fusedops.testing._compare import assert_same, precision_bits, tolerance, typical_size
 from fusedops.testing._sample import Tensors, copies, gradients, random_like
@@ -48,10 +49,27 @@ def check_derivative(function: Function, inputs: Tensors, varying: Sequence[str]
                 index = [int(each) for each in torch.unravel_index(torch.tensor(element), inputs[name].shape)]
                 raise AssertionError(
                     f"the gradient of `{name}` at {index} is {value:.6g}, but its numerical derivative is "
-                    f"{(low + high) / 2:.6g}{hints.get(name, '')}"
+                    f"{(low + high) / 2 + 0.0:.6g}{hints.get(name, '')}"
                 )
+    _check_each_alone(function, inputs, upstream, found)
+
+
+def check_against_reference(function: Function, reference: Function, inputs: Tensors, varying: Sequence[str]) -> None:
+    ours, theirs = (copies(inputs, requires_grad=varying) for _ in range(2))
+    outputs = function(ours)
+    if not (varying and outputs):
+        return
+    upstream = random_like(outputs)
+    found, expected = gradients(outputs, ours, upstream), gradients(reference(theirs), theirs, upstream)
+    for name in varying:
+        assert_same({grad_name(name): found[name]}, {grad_name(name): expected[name]}, "the reference's")
+    _check_each_alone(function, inputs, upstream, found)
+
+
+def _check_each_alone(function: Function, inputs: Tensors, upstream: Tensors, found: Tensors) -> None:
+    for name, gradient in found.items():
         alone = copies(inputs, requires_grad=[name])
-        assert_same(gradients(function(alone), alone, upstream), {name: found[name]}, "its gradient beside the others")
+        assert_same(gradients(function(alone), alone, upstream), {name: gradient}, "its gradient beside the others")
 
 
 def _widest_point(function: Function, inputs: Tensors, outputs: Tensors) -> Tensors:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from fusedops.meta import Slot
+from fusedops.meta.shapes import names_in
 from fusedops.runtime.infer import Matcher
 from fusedops.runtime.values import is_differentiable
 from fusedops.testing._sample import Sample, Tensors
@@ -26,24 +27,46 @@ def emptied(sample: Sample) -> Iterator[Tensors]:
     """Inputs whose first dimension is 0, in each way that the declaration allows. One of them should be a valid call.
 
     Integer inputs are emptied too, since they may index that dimension. With no declared shape, axes of equal size
-    may or may not be one dimension, so both are offered.
+    may or may not be one dimension, so both are offered. Settings stay as they are: a kernel reads them unasked.
     """
     labels = {name: _axis_labels(sample.slots[name], tensor) for name, tensor in sample.inputs.items() if tensor.dim()}
-    first = next((sample.slots[name] for name in labels if not sample.slots[name].host), None)
-    leading = [name for name in labels if sample.slots[name] is first or not is_differentiable(sample.inputs[name])]
+    data = [name for name in labels if not sample.slots[name].host and not _is_fixed(sample.slots[name])]
+    if not data:
+        return
+    # The activation, which need not come first.
+    first = next((name for name in data if not _may_be_setting(sample, name)), data[0])
+    leading = [
+        name
+        for name in data
+        if sample.slots[name] is sample.slots[first]
+        or not (is_differentiable(sample.inputs[name]) or _may_be_setting(sample, name))
+    ]
     zeroed = {labels[name][0] for name in leading}
-    for guess_shapeless in (True, False) if leading else ():
+    for guess_shapeless in (True, False):
         inputs = dict(sample.inputs)
         for name, axis_labels in labels.items():
-            if guess_shapeless or name in leading or sample.slots[name].shape:
-                index = tuple(slice(0 if label in zeroed else None) for label in axis_labels)
-                inputs[name] = inputs[name][index].clone()
+            tensor, model = inputs[name], sample.inputs[first]
+            is_twin = (tensor.shape, tensor.dtype) == (model.shape, model.dtype)
+            guessed = guess_shapeless and name in data and (tensor.numel() > 1 or is_twin)
+            if guessed or name in leading or sample.slots[name].shape:
+                inputs[name] = tensor[tuple(slice(0 if label in zeroed else None) for label in axis_labels)].clone()
         values, count = sample.arguments(inputs), len(sample.meta.inputs)
         try:
             Matcher(sample.meta, values[:count], values[count:])
         except RuntimeError:
             continue
         yield inputs
+
+
+def _is_fixed(slot: Slot) -> bool:
+    """Whether its first size is declared as a number."""
+    return bool(slot.shape and slot.shape.ellipsis_at != 0 and not names_in(slot.shape.dims[0]))
+
+
+def _may_be_setting(sample: Sample, name: str) -> bool:
+    """An axis, a shape or a threshold that comes as a tensor."""
+    slot = sample.slots[name]
+    return slot.name in sample.constants or (slot.shape is None and sample.inputs[name].numel() == 1)
 
 
 def _axis_labels(slot: Slot, tensor: Tensor) -> list[object]:

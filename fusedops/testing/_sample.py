@@ -1,5 +1,6 @@
 """One call of an op, seen as a function from named tensors to named tensors. Items of a list are named `xs[0]`."""
 
+import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -8,10 +9,27 @@ from torch import Tensor
 
 from fusedops.meta import Slot
 from fusedops.meta.declaration import grad_name
-from fusedops.runtime.operator import Operator
-from fusedops.runtime.values import is_differentiable
+from fusedops.runtime.formula import Formula
+from fusedops.runtime.operator import Op, Operator
+from fusedops.runtime.values import as_result, is_differentiable
 
 Tensors = dict[str, Tensor]
+
+
+def operator_of(op: Op, caller: str) -> Operator:
+    operator = getattr(op, "_operator", None)
+    if not isinstance(operator, Operator):
+        raise TypeError(f"{caller} takes an op that fusedops loaded or defined, such as `ops.swish`, got {op!r}")
+    return operator
+
+
+def caller_named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """With a code object of its own: a crash's traceback shows the name, and Dynamo counts its compilations apart."""
+
+    def call(*values: Any) -> Any:
+        return function(*values)
+
+    return types.FunctionType(call.__code__.replace(co_name=name), globals(), closure=call.__closure__)
 
 
 def slot_name(tensor_name: str) -> str:
@@ -62,10 +80,28 @@ def gradients(
 
 
 class Sample:
-    def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        meta = self.meta = operator.meta
+    """`reference` takes every argument by position. It is the caller's, or else the formula."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reference: Callable[..., Any] | None,
+        constants: Collection[str] = (),
+    ) -> None:
         self.operator = operator
+        meta = self.meta = operator.meta
         self.values = operator.binder.bind(args, kwargs)
+        if operator.runs_formula(self.values):
+            raise AssertionError(
+                f"{meta.name} runs its formula on these tensors, so no kernel would be checked: it has none for their "
+                "device, or FUSEDOPS_USE_FORMULA turns it off"
+            )
+        self.formula = _by_formula(operator.kernel.formula) if operator.kernel.formula else None
+        positions = {name: operator.binder.names.index(name) for name in kwargs}
+        self.reference = _as_called(reference, len(args), positions) if reference else self.formula
+        self.constants = constants
         given = named(meta.inputs, self.values[: len(meta.inputs)])
         self.inputs = copies(given)
         self.slots = {name: slot for slot in meta.inputs for name in given if slot_name(name) == slot.name}
@@ -75,7 +111,8 @@ class Sample:
         has_backward = bool(rule or meta.grad)
         # A tensor that requires grad says that the caller expects a backward.
         differentiated = has_backward or any(tensor.requires_grad for tensor in given.values())
-        self.varying = [name for name, tensor in given.items() if differentiated and is_differentiable(tensor)]
+        candidates = [name for name in given if differentiated and slot_name(name) not in constants]
+        self.varying = [name for name in candidates if is_differentiable(given[name])]
         read = [slot.name for slot in meta.grad.inputs] if meta.grad else rule.reads if rule else []
         self._differentiable = [slot.name for slot in self.visible if not has_backward or grad_name(slot.name) in read]
 
@@ -117,6 +154,18 @@ class Sample:
         outputs = self.run(leaves, function)
         upstream = {name: lay_out(tensor) for name, tensor in random_like(self.differentiable(outputs)).items()}
         return outputs | {grad_name(name): found for name, found in gradients(outputs, leaves, upstream).items()}
+
+
+def _as_called(function: Callable[..., Any], positional: int, keywords: dict[str, int]) -> Callable[..., Any]:
+    return lambda *values: function(*values[:positional], **{name: values[at] for name, at in keywords.items()})
+
+
+def _by_formula(formula: Formula) -> Callable[..., Any]:
+    def run(*values: Any) -> Any:
+        outputs = formula.outputs(values)
+        return as_result([outputs[index] for index in formula.visible])
+
+    return run
 
 
 def _copy_with_strides(tensor: Tensor) -> Tensor:

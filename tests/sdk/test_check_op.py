@@ -1,10 +1,20 @@
 """check_op finds each planted fault, and passes sound ops that are awkward to check."""
 
+import signal
+
 import pytest
 import torch
 
+from fusedops import define
 from fusedops.testing import check_op
-from tests.sdk.libraries import load_plugin, randn
+from tests.sdk.libraries import TIMEOUT, load_plugin, randn, start_python
+from tests.sdk.python_ops import keywords
+
+TRACING = ("opcheck", "compile")
+
+
+def python_op(*args, **others):
+    return define("fusedops_faults::in_python", **keywords(*args, **others))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +48,105 @@ def test_a_planted_fault_is_found(faults, name, message, dtype):
     op = getattr(faults, name)
     shape = (20, 20) if name == "misses_the_tail" else (3, 4)
     with pytest.raises(AssertionError, match=f"{name} failed the check of {message}"):
-        check_op(op, *(torch.rand(shape, dtype=dtype) + 0.5 for _ in op.meta.inputs))
+        inputs = (torch.rand(shape, dtype=dtype) + 0.5 for _ in op.meta.inputs)
+        check_op(op, *inputs, skip_checks=() if "opcheck" in message else TRACING)
+
+
+def test_every_failing_check_is_reported_unless_skipped(faults):
+    x, reference = randn(3, 4), lambda x: 2 * x**3
+    with pytest.raises(AssertionError, match="failed 2 checks: values, gradients\n") as raised:
+        check_op(faults.slightly_off, x, reference=reference, skip_checks=TRACING)
+    assert "values: `out` differs" in str(raised.value) and "its numerical derivative" in str(raised.value)
+    check_op(faults.slightly_off, x, reference=reference, skip_checks=("values", "gradients", *TRACING))
+
+
+def test_one_cause_is_given_once():
+    with pytest.raises(AssertionError, match="values: ZeroDivisionError: division by zero\nSo did: shapes, ") as raised:
+        check_op(python_op("x", "out", lambda x: 1 / 0), randn(3), skip_checks=TRACING)
+    assert str(raised.value).count("division by zero") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"skip_checks": ["gradient"]}, "names 'gradient'; the choices are 'values', 'the formula'"),
+        ({"constant_inputs": "z"}, "names 'z'; the choices are 'x'"),
+        ({"reference_gradients": True}, "needs a `reference`"),
+    ],
+)
+def test_wrong_options(faults, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        check_op(faults.sound, randn(3), **options)
+
+
+def test_a_constant_input_needs_no_gradient(faults):
+    check_op(faults.omits_y, randn(3), randn(3, grad=True), constant_inputs=["y"])
+
+
+def test_a_surrogate_gradient_is_held_to_the_references():
+    def reference(x):
+        return (x > 0) + (x.tanh() - x.tanh().detach())
+
+    op, x = python_op("x", "out", lambda x: (x > 0).to(x.dtype)), randn(4)
+    op.set_grad(lambda x, grad_out: grad_out / x.cosh() ** 2)
+    check_op(op, x, reference=reference, reference_gradients=True, skip_checks=TRACING)
+    with pytest.raises(AssertionError, match="its numerical derivative is 0"):
+        check_op(op, x, reference=reference, skip_checks=TRACING)
+    op.set_grad(lambda x, grad_out: grad_out / x.cosh().detach() ** 2)
+    with pytest.raises(AssertionError, match=r"^in_python failed the check of second gradients: `Grad\(x\)` differs"):
+        check_op(op, x, reference=reference, reference_gradients=True, skip_checks=TRACING)
+    op.set_grad(lambda grad_out: grad_out)
+    with pytest.raises(AssertionError, match=r"of gradients: `Grad\(x\)` differs from the reference's"):
+        check_op(op, x, reference=reference, reference_gradients=True, skip_checks=TRACING)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize(
+    ("slot", "setting", "constants"),
+    [
+        ("setting", [1], ()),
+        ("setting", [0.5], ()),
+        ("setting: int64[1]", [1], ()),
+        ("setting: int64[2]", [1, 0], ()),
+        ("Host(setting)", [1, 0], ()),
+        ("setting", [1, 0, 2], ["setting"]),
+    ],
+)
+def test_a_setting_is_never_emptied(slot, setting, constants, first, rows):
+    sizes = set()
+
+    def kernel(*tensors):
+        x, setting = tensors[::-1] if first else tensors
+        sizes.add((len(x), len(setting)))
+        return x.clone()
+
+    inputs = [randn(rows, 3), torch.tensor(setting)]
+    op = python_op(f"{slot}; x" if first else f"x; {slot}", "out: any[A, B]", kernel)
+    check_op(op, *inputs[:: -1 if first else 1], constant_inputs=constants, skip_checks=TRACING)
+    assert sizes == {(rows, len(setting)), (0, len(setting))}
+
+
+def test_an_index_is_emptied_with_what_it_indexes():
+    sizes = set()
+    op = python_op("x; index", "out: any[M]", lambda x, index: (sizes.add((len(x), len(index))), x[index])[1])
+    check_op(op, randn(4), torch.tensor([3, 0]), skip_checks=TRACING)
+    assert sizes == {(4, 2), (0, 0)}
+
+
+CRASH = """
+import resource, signal, torch, fusedops
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+kernel = lambda x: x if len(x) else signal.raise_signal(signal.SIGSEGV)
+op = fusedops.define("faults::crashes", inputs=["x"], outputs=["out"], cpu=kernel)
+fusedops.testing.check_op(op, torch.ones(2), reference=torch.neg)
+"""
+
+
+def test_a_crash_names_the_running_check():
+    process = start_python("-c", CRASH)
+    assert "<check_op of crashes: empty inputs; failed before it: values>" in process.communicate(timeout=TIMEOUT)[0]
+    assert process.returncode == -signal.SIGSEGV
 
 
 def test_wrong_values(faults):

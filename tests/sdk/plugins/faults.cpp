@@ -26,7 +26,9 @@ UNARY(ignores_upstream, cube, no_upstream_grad);
 
 Tensor no_tail_grad(const Tensor& x, const Tensor& grad_out) {
   Numbers gradient = read(cube_grad(x, grad_out));
-  gradient.back() = 0;
+  if (!gradient.empty()) {
+    gradient.back() = 0;
+  }
   return write(fresh(x), gradient);
 }
 UNARY(misses_the_tail, cube, no_tail_grad);
