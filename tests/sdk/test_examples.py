@@ -1,12 +1,13 @@
 """Runs the examples. Most check their own op, with check_op."""
 
+import importlib.util
 import re
 import runpy
 
 import pytest
 import torch
 
-from tests.sdk.libraries import ROOT
+from tests.sdk.libraries import ROOT, finish, start_python
 
 PLUGINS = ROOT / "examples" / "plugins"
 
@@ -19,6 +20,17 @@ def run(path):
 def test_plugin(name, capsys):
     assert run(PLUGINS / f"{name}.py")["ops"].path.is_file()
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "printed"),
+    [("triton", "softmax_in_triton", "rows sum to"), ("numba", "neuron_in_numba", "forward and backward")],
+)
+def test_python_kernels(package, name, printed):
+    """In a process of its own, since Triton picks its interpreter when it is imported."""
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+    assert printed in finish(start_python(ROOT / "examples" / "python_kernels" / f"{name}.py"))
 
 
 def test_a_library_that_uses_aten_names_its_torch():
