@@ -42,11 +42,12 @@ def emptied(sample: Sample) -> Iterator[Tensors]:
         or not (is_differentiable(sample.inputs[name]) or _may_be_setting(sample, name))
     ]
     zeroed = {labels[name][0] for name in leading}
+    models = [(x.shape, x.dtype) for name, x in sample.inputs.items() if sample.slots[name] is sample.slots[first]]
     for guess_shapeless in (True, False):
         inputs = dict(sample.inputs)
         for name, axis_labels in labels.items():
-            tensor, model = inputs[name], sample.inputs[first]
-            is_twin = (tensor.shape, tensor.dtype) == (model.shape, model.dtype)
+            tensor = inputs[name]
+            is_twin = (tensor.shape, tensor.dtype) in models
             guessed = guess_shapeless and name in data and (tensor.numel() > 1 or is_twin)
             if guessed or name in leading or sample.slots[name].shape:
                 inputs[name] = tensor[tuple(slice(0 if label in zeroed else None) for label in axis_labels)].clone()
