@@ -24,6 +24,7 @@ def define(
     cuda: Callable[..., Any] | None = None,
     inplace: Mapping[str, str] | None = None,
     strided: bool | Sequence[str] = False,
+    keep_channels_last: bool = False,
     batched: bool | Sequence[str] = False,
     autocast: str | None = None,
     grad: Mapping[str, Any] | None = None,
@@ -36,7 +37,8 @@ def define(
     Raises DeclarationError, and then changes nothing.
     """
     declared = {"inputs": inputs, "outputs": outputs, "attrs": attrs, "inplace": inplace, "strided": strided}
-    forward = declared | {"batched": batched, "autocast": autocast, "cpu": cpu, "cuda": cuda}
+    declared |= {"keep_channels_last": keep_channels_last, "batched": batched, "autocast": autocast}
+    forward = declared | {"cpu": cpu, "cuda": cuda}
     for name, value in (("grad", grad), ("double_grad", double_grad)):
         if not isinstance(value, Mapping | None):
             raise TypeError(

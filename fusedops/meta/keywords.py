@@ -8,9 +8,9 @@ from fusedops.meta.errors import DeclarationError, choices
 from fusedops.meta.statements import DEVICES, Statement
 
 _SLOT_MARKERS = ("Grad", "Host", "Optional", "Saved", "Vec")
-_ATTR_MARKERS = ()
+_ATTR_MARKERS = ("Required",)
 _MARKED = re.compile(r"\s*(\w+)\s*\((.*)\)\s*", re.DOTALL)
-_KEYWORDS = ("inputs", "outputs", "attrs", "inplace", "strided", "batched", "autocast", *DEVICES)
+_KEYWORDS = ("inputs", "outputs", "attrs", "inplace", "strided", "keep_channels_last", "batched", "autocast", *DEVICES)
 
 
 def statement_of(kind: str, name: str, keywords: Mapping[str, Any], file: str, line: int) -> Statement:
@@ -30,6 +30,7 @@ def statement_of(kind: str, name: str, keywords: Mapping[str, Any], file: str, l
             "attr": _fields("attrs", keywords.get("attrs"), _ATTR_MARKERS),
             "inplace": _fields("inplace", [text for pair in (inplace or {}).items() for text in pair]),
             "strided": _fields("strided", ["*"] if strided is True else strided),
+            "channels_last": _fields("keep_channels_last", ["*"] if keywords.get("keep_channels_last") else None),
             "batched": _fields("batched", ["*"] if batched else None),
             "unbatched_by": _fields("batched", None if batched is True else batched),
             "autocast": _fields("autocast", [autocast] if autocast else None),

@@ -157,20 +157,25 @@ def forward_outputs(
             outputs.append(None)
         else:
             value = inferred[slot.name] if slot.name in inferred else _declared_output(matcher, slot, inputs)
-            if meta.keeps_channels_last and not slot.host:
-                value = map_tensors(partial(keep_channels_last, tensors_of(inputs[0])[0]), value)
+            if meta.keeps_channels_last:
+                value = map_tensors(partial(_laid_out, meta, slot, inputs), value)
             outputs.append(value)
     return outputs
 
 
-def keep_channels_last(model: Tensor, tensor: Tensor) -> Tensor:
-    """`tensor`, channels_last if `model` is. As in detail/channels_last.h, a tie counts as contiguous."""
-    if tensor.dim() != model.dim() or model.dim() not in (4, 5):
-        return tensor
-    layout = torch.channels_last if model.dim() == 4 else torch.channels_last_3d
-    if model.is_contiguous() or not model.is_contiguous(memory_format=layout):
-        return tensor
-    return tensor.contiguous(memory_format=layout)
+def _laid_out(meta: OpMeta, slot: Slot, inputs: Sequence[Value], output: Tensor) -> Tensor:
+    return output.contiguous(memory_format=layout_of_output(meta, slot, inputs, output))
+
+
+def layout_of_output(meta: OpMeta, slot: Slot, inputs: Sequence[Value], output: Tensor) -> torch.memory_format:
+    """As in detail/channels_last.h, a first input that fits both layouts counts as contiguous."""
+    if meta.keeps_channels_last and not slot.host:
+        (model,) = tensors_of(inputs[0])
+        if output.dim() == model.dim() and model.dim() in (4, 5) and not model.is_contiguous():
+            layout = torch.channels_last if model.dim() == 4 else torch.channels_last_3d
+            if model.is_contiguous(memory_format=layout):
+                return layout
+    return torch.contiguous_format
 
 
 def left_to_formula(meta: OpMeta) -> list[Slot]:

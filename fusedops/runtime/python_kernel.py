@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedops.meta import DeclarationError, OpMeta, Slot
 from fusedops.meta.errors import choices
 from fusedops.runtime.convention import Convention
-from fusedops.runtime.infer import Matcher, decode_layouts
+from fusedops.runtime.infer import Matcher, decode_layouts, layout_of_output
 from fusedops.runtime.overlap import AddressRanges, address_range, storage_range
 from fusedops.runtime.tensor_checks import check_storage
 from fusedops.runtime.torch_private import call_with_own_guard
@@ -64,9 +64,10 @@ class PythonKernel:
         layouts, default_shapes = convention.layouts(args), convention.has_default_shapes(args)
         found = (given, _description(outputs), needs, tuple(layouts), default_shapes)
         if found not in self._passed:
-            Matcher(self.meta, inputs, attrs).match_outputs(outputs)
+            matcher = Matcher(self.meta, inputs, attrs)
+            matcher.match_outputs(outputs)
             if self.meta.order or default_shapes:
-                self._check_mirrored(inputs, outputs, needs, layouts)
+                self._check_mirrored(matcher, inputs, outputs, needs, layouts)
             self._remember(found)
         for index in self._written:
             self._write_back(self.meta.inputs[index], tensors_of(inputs[index]), tensors_of(staged[index]))
@@ -79,7 +80,7 @@ class PythonKernel:
 
     def _check_integers(self, attrs: Sequence[Any]) -> None:
         for attr, value in zip(self.meta.attrs, attrs, strict=True):
-            for item in value if attr.is_list else [value]:
+            for item in (value or ()) if attr.is_list else [value]:
                 if attr.item_type == "int" and item is not None and not -(2**31) <= item < 2**31:
                     raise RuntimeError(f"{self.meta.title}: `{attr.name}` must fit in a 32-bit int, got {item}")
 
@@ -116,7 +117,9 @@ class PythonKernel:
                 raise RuntimeError(f"{title}: the kernel must return {wanted} for `{slot.name}`, got {got}")
         return outputs
 
-    def _check_mirrored(self, inputs: list[Value], outputs: list[Value], needs: int, layouts: Sequence[Any]) -> None:
+    def _check_mirrored(
+        self, matcher: Matcher, inputs: list[Value], outputs: list[Value], needs: int, layouts: Sequence[Any]
+    ) -> None:
         """A gradient is like its input. An output with no shape is like the first input, as tracing assumed."""
         meta, described = self.meta, iter(decode_layouts(layouts))
         for (index, slot), value in zip(self._returned, outputs, strict=True):
@@ -130,7 +133,7 @@ class PythonKernel:
                     f"{meta.title}: output `{slot.name}` must have {len(models)} tensors like its input, "
                     f"got {len(tensors)}"
                 )
-            own_dtype = not meta.order and slot.dtype not in (None, "any")
+            own_dtype = not meta.order and matcher.dtype(slot) is not None
             for tensor, (dtype, sizes) in zip(tensors, models, strict=False):
                 self._check_like(slot, tensor, tensor.dtype if own_dtype else dtype, sizes)
 
@@ -157,22 +160,23 @@ class PythonKernel:
         """torch requires that outputs share no memory, and tracing assumes their strides."""
         memory = AddressRanges(storage_range(tensor) for value in (*inputs, *outputs) for tensor in tensors_of(value))
 
-        def fresh(tensor: Tensor, model: Tensor | None = None) -> Tensor:
+        def fresh(slot: Slot, tensor: Tensor, model: Tensor | None = None) -> Tensor:
             is_alone = memory.meeting(storage_range(tensor)) == 1
             copy = not is_alone or tensor.storage_offset() or tensor.is_conj() or tensor.is_neg()
+            layout = layout_of_output(self.meta, slot, inputs, tensor)
             if model is not None and not model.is_contiguous():
                 if copy or tensor.stride() != torch.empty_like(model, device="meta").stride():
                     return torch.empty_like(model).copy_(tensor)
-            elif copy or not tensor.is_contiguous():
-                return tensor.clone(memory_format=torch.contiguous_format)
+            elif copy or not tensor.is_contiguous(memory_format=layout):
+                return tensor.clone(memory_format=layout)
             return tensor.detach() if tensor.requires_grad else tensor
 
         results: list[Value] = []
         for (_, slot), value, source in zip(self._returned, outputs, self._layout_sources, strict=True):
             if source is None:
-                tensors = [fresh(tensor) for tensor in tensors_of(value)]
+                tensors = [fresh(slot, tensor) for tensor in tensors_of(value)]
             else:
-                tensors = list(map(fresh, tensors_of(value), tensors_of(inputs[source])))
+                tensors = list(map(partial(fresh, slot), tensors_of(value), tensors_of(inputs[source])))
             results.append(tensors if slot.is_list else tensors[0] if tensors else None)
         return results
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from fusedops import define
 from fusedops.cli import main
 from fusedops.testing import check_op
 from tests.sdk.libraries import load_plugin, randn
@@ -176,3 +177,43 @@ def test_channels_last_in_compiled_code(ops):
 
 def test_check_op_accepts_them(ops):
     check_op(ops.same, channels_last(2, 3, 2, 2).requires_grad_(), reference=torch.clone)
+
+
+def test_python_kernels_take_these_attributes_too():
+    op = define(
+        "fusedops_python::weighted",
+        inputs=["x"],
+        outputs=["out: into"],
+        attrs=["Required(times: int)", "skipped: std::optional<std::vector<int>>", "into: std::optional<ScalarType>"],
+        cpu=lambda x, times, skipped, into: (x * (times if skipped is None else 0)).to(into),
+    )
+    op.set_grad(lambda x, grad_out, times, into: (grad_out * times).to(x.dtype))
+    x = randn(3, grad=True)
+    torch.compiler.reset()
+    for function in (op, torch.compile(op, fullgraph=True, backend="aot_eager")):
+        assert_close(function(x, 2), 2 * x)
+        assert_close(function(x, 2, []), 0 * x)
+        out = function(x, 2, into=torch.float16)
+        assert_close((out, *torch.autograd.grad(out.sum(), x)), ((2 * x).half(), torch.full_like(x, 2)))
+    with pytest.raises(TypeError, match="missing the argument `times`"):
+        op(x)
+    wrong = define(
+        "fusedops_python::uncast", inputs=["x"], outputs=["out: to"], attrs=["to: ScalarType"], cpu=lambda x, to: -x
+    )
+    with pytest.raises(RuntimeError, match="output `out` must have dtype float32, got float64"):
+        wrong(x.detach())
+
+
+@pytest.mark.parametrize("kernel", [lambda x: x.contiguous(), lambda x: x, lambda x: x.clone()])
+def test_python_kernels_keep_channels_last(ops, kernel):
+    op = define(
+        "fusedops_python::same", inputs=["x"], outputs=["out"], strided=True, keep_channels_last=True, cpu=kernel
+    )
+    for x in (
+        channels_last(2, 3, 4, 5),
+        channels_last(2, 3, 4, 5, 6),
+        channels_last(2, 3, 4, 6)[..., ::2],
+        randn(2, 3),
+    ):
+        out = op(x)
+        assert torch.equal(out, x) and out.data_ptr() != x.data_ptr() and out.stride() == ops.same(x).stride()
