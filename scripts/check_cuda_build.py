@@ -1,8 +1,8 @@
 """Checks the CUDA code as far as that can be done without a GPU: python scripts/check_cuda_build.py
 
-nvcc compiles every .cu file once for each architecture, with warnings as errors, and ptxas reports each kernel's
-registers and spills. Each operator's CUDA library and a user's plugin are built as they would be for a user, linked and
-loaded. That needs a CUDA build of torch; --compile-only does not.
+nvcc compiles every .cu file and the examples' Maps and Scans once for each architecture, with warnings as errors, and
+ptxas reports each kernel's registers and spills. Each operator's CUDA library and a user's plugin are built as they
+would be for a user, linked and loaded. That needs a CUDA build of torch; --compile-only does not.
 """
 
 import argparse
@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import fusedops  # noqa: E402
-from fusedops.build import BuildError, cache, cuda, gpus, parts  # noqa: E402
+from fusedops.build import BuildError, cache, cuda, cuda_pass, gpus, parts  # noqa: E402
 from fusedops.cli import new  # noqa: E402
 from fusedops.ops import _builtin, _sources  # noqa: E402
 
@@ -77,8 +77,11 @@ def strict_backend(quick: bool) -> _sources.Backend:
 
 def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path:
     command = [cuda.find_nvcc(), "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", f"-I{_sources.CSRC}"]
-    command += [*backend.recipe("check", (source,)).nvcc_flags(), "-isystem", Path(torch.__file__).parent / "include"]
-    run = subprocess.run([*command, "-c", source, "-o", output], capture_output=True, text=True)
+    recipe = backend.recipe("check", (source,))
+    if source.suffix == ".cpp":
+        recipe = cuda_pass.recipe_for(dataclasses.replace(recipe, cuda_pass=(source,)))
+    command += [*recipe.nvcc_flags(), "-isystem", Path(torch.__file__).parent / "include"]
+    run = subprocess.run([*command, "-x", "cu", "-c", source, "-o", output], capture_output=True, text=True)
     if run.returncode != 0:
         raise BuildError(f"{source} failed to compile:\n{run.stderr}")
     print(run.stderr, flush=True)
@@ -113,12 +116,21 @@ def output_to(path: Path) -> Iterator[None]:
         os.dup2(saved, 1)
 
 
-def build_everything(work: Path, operators: list[str], backend: _sources.Backend, link: bool) -> None:
+def maps_and_scans(quick: bool) -> list[Path]:
+    paths = sorted((ROOT / "examples" / "plugins").glob("*.cpp"))
+    paths = [path for path in paths if "<fusedops/elementwise.h>" in path.read_text()]
+    # The plugin that `new` writes is a Map already.
+    return [path for path in paths if path.stem == "selective_scan" or not quick]
+
+
+def build_everything(
+    work: Path, operators: list[str], examples: list[Path], backend: _sources.Backend, link: bool
+) -> None:
     everything = {path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.cu")}
     owners = {path: path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")}
     sources = {path for path in everything if path not in owners or owners[path] in operators}
     linked = {*owners, *parts.SOURCE_DIR.glob("*/*.cu")} if link else set()
-    alone = sorted(sources - linked)
+    alone = sorted(sources - linked) + examples
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outputs = [work / f"{index}.o" for index in range(len(alone))]
         list(pool.map(functools.partial(compile_alone, backend), alone, outputs))
@@ -134,7 +146,7 @@ def main() -> int:
     parser.add_argument("operators", nargs="*", default=everyone, help=f"any of {', '.join(everyone)}; all by default")
     parser.add_argument("--architectures", default="7.5;8.0;9.0", help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")
     parser.add_argument("--compile-only", action="store_true", help="link and load nothing")
-    parser.add_argument("--quick", action="store_true", help="share one PTX, and do not optimise the host code")
+    parser.add_argument("--quick", action="store_true", help="share one PTX, skip most examples, optimise no host code")
     options = parser.parse_args()
     if unknown := set(options.operators) - set(everyone):
         parser.error(f"there are no CUDA kernels for {', '.join(unknown)}")
@@ -146,9 +158,8 @@ def main() -> int:
         os.environ.update(TORCH_CUDA_ARCH_LIST=options.architectures, FUSEDOPS_CACHE_DIR=folder)
         try:
             with output_to(log):
-                build_everything(
-                    Path(folder), options.operators, strict_backend(options.quick), not options.compile_only
-                )
+                examples, backend = maps_and_scans(options.quick), strict_backend(options.quick)
+                build_everything(Path(folder), options.operators, examples, backend, not options.compile_only)
         except BuildError as error:
             noise = ("ptxas info", "    ", "[")
             print(

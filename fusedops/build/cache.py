@@ -25,7 +25,7 @@ from pathlib import Path
 import torch
 
 from fusedops._forking import close_in_children, no_fork
-from fusedops.build import cuda, parts, toolchain
+from fusedops.build import cuda, cuda_pass, parts, toolchain
 from fusedops.build.compile import Build, Compiled
 from fusedops.build.errors import MOVE_THE_CACHE, BuildError
 from fusedops.build.progress import Progress
@@ -125,23 +125,23 @@ def build(recipe: Recipe, *, verbose: bool = False, on_compile: Callable[[], Non
 
 
 def toolkit_objects(caller: Recipe, objects: list[Path], verbose: bool, progress: Progress) -> list[Compiled]:
-    """The parts of the toolkit that `objects` call, and those that these call in turn."""
-    found: list[Compiled] = []
+    """The caller's CUDA pass, the parts of the toolkit that `objects` call, and those that these call in turn."""
+    found = _objects(cuda_pass.recipe_for(caller), "its CUDA kernels", verbose, progress) if caller.cuda_pass else []
     known: set[str] = set()
     while wanted := parts.named_in([*objects, *(each.path for each in found)]) - known:
         known |= wanted
         if recipe := parts.recipe_for(wanted, caller):
-            found += _objects(recipe, verbose, progress)
+            found += _objects(recipe, "the toolkit", verbose, progress)
     return found
 
 
-def _objects(recipe: Recipe, verbose: bool, progress: Progress) -> list[Compiled]:
+def _objects(recipe: Recipe, what: str, verbose: bool, progress: Progress) -> list[Compiled]:
     """Each unit has an entry of its own, and those that are missing are compiled side by side."""
     started = time.time_ns()
     units = {entry_dir(recipe.name, *_key(replace(recipe, sources=tuple(unit)))): unit for unit in recipe.units()}
     found = {entry: kept for entry in units if (kept := _current(entry))}
     with ExitStack() as stack:
-        progress.show("waiting for the toolkit")
+        progress.show(f"waiting for {what}")
         for entry in sorted(units.keys() - found.keys()):  # in one order, or two builds could wait for each other
             stack.enter_context(entry_lock(entry))
             if kept := _current(entry):
@@ -149,7 +149,7 @@ def _objects(recipe: Recipe, verbose: bool, progress: Progress) -> list[Compiled
         if missing := [entry for entry in units if entry not in found]:
             work = stack.enter_context(_work_folder(missing[0]))
             rest = replace(recipe, sources=tuple(source for entry in missing for source in units[entry]))
-            for entry, made in zip(missing, Build(rest, work, verbose, progress).compile("the toolkit"), strict=True):
+            for entry, made in zip(missing, Build(rest, work, verbose, progress).compile(what), strict=True):
                 found[entry] = made._replace(path=_move_into(entry, made.path))
                 _record(found[entry], started)
     return [found[entry] for entry in units]

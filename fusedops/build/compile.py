@@ -91,7 +91,7 @@ def write_units(recipe: Recipe, folder: Path) -> list[Path]:
             raise BuildError(f"the compiler cannot include {str(source)!r}, whose path contains {forbidden[0]!r}")
     units = []
     for index, sources in enumerate(recipe.units()):
-        units.append(folder / f"unit{index}{'.cu' if sources[0].suffix == '.cu' else '.cpp'}")
+        units.append(folder / f"unit{index}{'.cu' if recipe.is_for_nvcc(sources[0]) else '.cpp'}")
         units[-1].write_bytes(b"".join(b'#include "' + os.fsencode(source) + b'"\n' for source in sources))
     return units
 

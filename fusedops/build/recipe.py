@@ -41,6 +41,9 @@ class Recipe:
     together: tuple[Path, ...] = ()
     backend: "Backend | None" = None
     to_run_here: bool = True
+    # cuda_pass.py explains these: the sources that nvcc compiles as well, and whether this is that second pass.
+    cuda_pass: tuple[Path, ...] = ()
+    all_through_nvcc: bool = False
 
     def __post_init__(self) -> None:
         check_library_name(self.name)
@@ -51,7 +54,10 @@ class Recipe:
     def uses_nvcc(self) -> bool:
         """Or links objects that may come from it."""
         on_gpu = self.backend is not None and self.backend.tensor_device == "cuda"
-        return on_gpu or any(source.suffix == ".cu" for source in self.sources)
+        return on_gpu or bool(self.cuda_pass) or any(map(self.is_for_nvcc, self.sources))
+
+    def is_for_nvcc(self, source: Path) -> bool:
+        return self.all_through_nvcc or source.suffix == ".cu"
 
     def units(self) -> list[list[Path]]:
         groups: dict[Path, list[Path]] = {}

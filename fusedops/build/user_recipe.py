@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from fusedops.build import cuda
+from fusedops.build import cuda, cuda_pass
 from fusedops.build.backends import BASELINE, Backend
 from fusedops.build.errors import BuildError
 from fusedops.build.recipe import PathLike, Recipe, as_flags, as_paths, check_sources
@@ -28,7 +28,7 @@ def user_recipe(
                 f"{name}: every source is a .cu file, and there is no GPU. "
                 "To build without one, install a CUDA build of torch and set TORCH_CUDA_ARCH_LIST."
             )
-    return Recipe(
+    recipe = Recipe(
         name,
         paths,
         cflags,
@@ -36,6 +36,7 @@ def user_recipe(
         as_flags(extra_ldflags, "extra_ldflags"),
         as_paths(extra_include_paths),
     )
+    return cuda_pass.added_to(recipe)
 
 
 def for_backend(recipe: Recipe, backend: Backend) -> Recipe:

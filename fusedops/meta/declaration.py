@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fusedops.meta.attributes import Attr
+from fusedops.meta.nest import Nest
 from fusedops.meta.slots import Slot
 from fusedops.meta.statements import Kernel
 
@@ -29,10 +30,19 @@ class OpMeta:
     kernels: tuple[Kernel, ...] = ()
     grad: "OpMeta | None" = None
     keeps_channels_last: bool = False
+    # A Map's or a Scan's, which derived.py explains.
+    nest: Nest | None = None
+    tangent: "OpMeta | None" = None
+    mapped: "OpMeta | None" = None
 
     @property
     def title(self) -> str:
         return self.name + ORDER_SUFFIXES[self.order]
+
+    @property
+    def authors_name(self) -> str:
+        """Without the suffixes of the ops that come with a Map or a Scan."""
+        return self.name.partition("__")[0]
 
     @property
     def returned_outputs(self) -> tuple[Slot, ...]:
@@ -49,11 +59,15 @@ class OpMeta:
                 return self.input_index(input_name)
         if self.order > 0:
             return self.input_index(primal_name(output.name))
-        return 0 if output.shape is None else None
+        return 0 if output.shape is None and not output.broadcasts else None
 
     def chain(self) -> list["OpMeta"]:
         """This op, then its grad op and that one's, as far as they are declared."""
         return [self, *(self.grad.chain() if self.grad else [])]
+
+    def family(self) -> list["OpMeta"]:
+        """The chain, and the other ops that come with a Map or a Scan."""
+        return [self, *(op for each in (self.grad, self.tangent, self.mapped) if each for op in each.family())]
 
 
 def grad_name(name: str) -> str:

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from fusedops.meta.attributes import DTYPE, INTEGER_BITS, Attr, parse_marked_attr
 from fusedops.meta.declaration import OpMeta
+from fusedops.meta.derived import with_derived_ops
+from fusedops.meta.elementwise import is_elementwise, parse_elementwise, refuse_scan_options
 from fusedops.meta.errors import DeclarationError, choices
 from fusedops.meta.names import RESERVED_OPS, check_name
 from fusedops.meta.signatures import check_signature
@@ -54,7 +56,14 @@ def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMet
     order = parent.order + 1 if parent else 0
     statement = merged[KINDS[order], name]
     with statement.blamed():
+        refuse_scan_options(statement)
         op = _parse_grad_slots(statement, parent) if parent else _parse_forward_slots(statement)
+        if is_elementwise(statement):
+            op = replace(op, autocast=_parse_autocast(statement), kernels=tuple(statement.kernels))
+            op = parse_elementwise(statement, op)
+            if (KINDS[1], name) in merged:
+                raise DeclarationError(f"its function gives its derivatives: remove FUSEDOPS_GRAD_OP({name})")
+            return with_derived_ops(op)
         op = _parse_options(statement, op, parent)
         _check_argument_count(op)
     for kernel in op.kernels:

@@ -46,6 +46,8 @@ class Slot:
     dtype: str | None = None
     shape: Shape | None = None
     dtype_attr: str | None = None  # the attribute that gives an output its dtype; `dtype` is then "any"
+    state: str | None = None  # of a scan, whose Initial or Final value this is
+    broadcasts: bool = False  # in a Map with no shapes
 
     @property
     def name(self) -> str:
@@ -53,7 +55,7 @@ class Slot:
 
     @property
     def shares_dtype(self) -> bool:
-        return self.dtype is None and self.shape is not None
+        return self.dtype is None and (self.shape is not None or self.broadcasts)
 
     @property
     def is_discrete(self) -> bool:
@@ -89,8 +91,10 @@ def parse_slot(field: str, dtype_attrs: Collection[str] = ()) -> Slot:
             f"`{name}` has the unknown dtype {dtype!r}; the dtypes are {choices(DTYPE_NAMES)}, and for an output the "
             "name of a ScalarType attribute"
         )
+    end = next((marker.lower() for marker in markers if marker in ("Initial", "Final")), None)
     return Slot(
-        base=name,
+        base=f"{end}_{name}" if end else name,
+        state=name if end else None,
         grad_depth=markers.count("Grad"),
         optional="Optional" in markers,
         is_list="Vec" in markers,

@@ -9,6 +9,8 @@ from fusedops.meta.errors import DeclarationError, choices
 # By derivative order.
 KINDS = ("op", "grad_op", "double_grad_op")
 DEVICES = ("cpu", "cuda")
+# What .Map or .Scan attaches for one device, as in include/fusedops/detail/elementwise/host.h.
+ELEMENTWISE_KERNELS = 12
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Kernel:
     signature: str
     file: str
     line: int
+    is_elementwise: bool = False
 
 
 @dataclass
@@ -66,9 +69,12 @@ def read_statements(fields: Iterable[tuple[str, str]]) -> list[Statement]:
             statement.file = value
         elif key == "line":
             statement.line = int(value)
-        elif key in DEVICES:
-            statement.kernels.append(Kernel(key, kernel_count, value, statement.file, statement.line))
-            kernel_count += 1
+        elif (device := key.removesuffix("_function")) in DEVICES:
+            is_elementwise = device != key
+            statement.kernels.append(
+                Kernel(device, kernel_count, value, statement.file, statement.line, is_elementwise)
+            )
+            kernel_count += ELEMENTWISE_KERNELS if is_elementwise else 1
         else:
             statement.fields.setdefault(key, []).append(value)
     return statements

@@ -65,7 +65,9 @@ class Backward:
             for index, slot in zip(self._targets, grad_outputs, strict=True)
             if grad and grad.meta.mirrored_input(slot) is None and slot in grad.meta.returned_outputs
         ]
-        double = grad.grad if grad and not isinstance(rule, Rule) else None
+        # The derivatives of a Map or a Scan take None for a gradient of zeros.
+        takes_none = meta.nest is not None and not isinstance(rule, Rule)
+        double = grad.grad if grad and not isinstance(rule, Rule) and not takes_none else None
         by_double = [slot.name for slot in double.meta.inputs] if double else []
         # The inputs whose gradients the double-grad op reads, or reads the gradient of.
         self._read_by_double = [
@@ -77,7 +79,7 @@ class Backward:
 
         # Where a gradient may reach one output and not another, zeros stand for the other's.
         reachable = [slot for slot in meta.outputs if double or not slot.saved]
-        is_partial = len(reachable) > 1 or any(slot.is_list for slot in reachable)
+        is_partial = not takes_none and (len(reachable) > 1 or any(slot.is_list for slot in reachable))
         self._filled = [
             index
             for index, slot in enumerate(meta.outputs)
@@ -175,9 +177,10 @@ class Backward:
 
     def _refuse(self, upstream: Sequence[Any], notes: Notes) -> list[Value]:
         meta = self.meta
-        remedy = ("FUSEDOPS_GRAD_OP", "FUSEDOPS_DOUBLE_GRAD_OP", "")[meta.order]
+        order = meta.nest.runs.derivatives if meta.nest else meta.order
+        remedy = "" if meta.nest else ("FUSEDOPS_GRAD_OP", "FUSEDOPS_DOUBLE_GRAD_OP", "")[order]
         message = (
-            f"{meta.name} has no {('first', 'second', 'third')[meta.order]} derivative: "
+            f"{meta.authors_name} has no {('first', 'second', 'third')[order]} derivative: "
             f"{f'declare a {remedy}, or ' if remedy else ''}give it a rule with set_grad or a formula with set_formula"
         )
         gradient = next(item for item in flatten(upstream)[0] if item is not None)

@@ -19,7 +19,7 @@ from fusedops.runtime.plan import Plan
 
 # 2: the wrapper checks storage, and the library says whether its .cu sources were left out, and which
 # instructions it needs.
-# 3: required, optional and ScalarType attributes, and outputs that keep channels_last.
+# 3: required, optional and ScalarType attributes, outputs that keep channels_last, and Map and Scan.
 PLUGIN_FORMAT = 3
 
 _by_digest: dict[str, "Binary"] = {}

@@ -70,7 +70,7 @@ def of_op(kernel: KernelOp, point: Point, tangents: list[Any], level: Level) -> 
     rule = kernel.rule
     if isinstance(rule, Rule):
         _require_reverse_mode(kernel, level)
-        return _copied(_transposed(rule, point, tangents))
+        return _copied(transposed(rule, point, tangents))
     if isinstance(rule, Formula):
 
         def outputs(inputs: list[Value]) -> list[Value]:
@@ -90,8 +90,8 @@ def completed(kernel: KernelOp, tangents: Sequence[Value] | None, outputs: list[
     """Flat, and as autograd wants them: one of the same dtype for each differentiable tensor, and no other."""
     if tangents is None:
         raise NotImplementedError(
-            f"{kernel.meta.name} has no forward-mode derivative: give it a formula with set_formula or a rule with "
-            "set_grad, or use reverse mode (grad, vjp, jacrev)"
+            f"{kernel.meta.authors_name} has no forward-mode derivative: give it a formula with set_formula or a "
+            "rule with set_grad, or use reverse mode (grad, vjp, jacrev)"
         )
     flat, structure = flatten(outputs)
     return [_fitted(tangent, output) for tangent, output in zip(spread(tangents, structure), flat, strict=True)]
@@ -108,7 +108,7 @@ def _copied(tangents: Sequence[Value]) -> list[Value]:
     return [map_tensors(lambda item: None if item is None else item.clone(), value) for value in tangents]
 
 
-def _transposed(rule: Rule, point: Point, tangents: list[Any]) -> list[Value]:
+def transposed(rule: Rule | Formula, point: Point, tangents: list[Any]) -> list[Value]:
     meta = rule.meta
     for slot, value in zip(meta.outputs, point.outputs, strict=True):
         if not slot.saved and grad_name(slot.name) not in rule.reads and any(map(is_differentiable, tensors_of(value))):

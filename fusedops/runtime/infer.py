@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedops.meta import OpMeta, Slot
+from fusedops.meta.nest import BATCH
 from fusedops.meta.shapes import Dim, linear_form, names_in
 from fusedops.meta.slots import DTYPE_CODES
 from fusedops.runtime.formula import Formula
@@ -56,6 +57,8 @@ class Matcher:
         pairs = _with_slots(meta.inputs, inputs)
         self.first = next((tensor for slot, tensor in pairs if not slot.host), None)
         self.device = torch.device("cpu") if self.first is None else self.first.device
+        if meta.nest and meta.nest.mapped and self.first is not None:
+            self.sizes[BATCH] = self.first.shape[0]
         self._match(pairs)
 
     def match_outputs(self, returned: Sequence[Value]) -> None:
@@ -184,7 +187,7 @@ def left_to_formula(meta: OpMeta) -> list[Slot]:
     return [
         slot
         for slot in meta.returned_outputs
-        if not slot.saved and (slot.shape is None or (slot.is_list and not counted))
+        if not slot.saved and ((slot.shape is None and not slot.broadcasts) or (slot.is_list and not counted))
     ]
 
 
@@ -271,6 +274,8 @@ def _trace_formula(formula: Formula, slots: list[Slot], matcher: Matcher, values
 
 def _declared_output(matcher: Matcher, slot: Slot, inputs: Sequence[Value]) -> Value:
     meta = matcher.meta
+    if slot.broadcasts:
+        return torch.empty(_broadcast_sizes(meta, inputs), dtype=matcher.dtype(slot), device=matcher.device)
     first = tensors_of(inputs[0])
     counted = next((value for source, value in zip(meta.inputs, inputs, strict=True) if source.is_list), None)
     if slot.is_list and (counted is None or (slot.shape is None and not meta.inputs[0].is_list)):
@@ -292,6 +297,13 @@ def _declared_output(matcher: Matcher, slot: Slot, inputs: Sequence[Value]) -> V
     if slot.optional:
         return None
     raise RuntimeError(f"{meta.name}: the inputs given do not fix the shape of `{slot.name}`; call set_infer")
+
+
+def _broadcast_sizes(meta: OpMeta, inputs: Sequence[Value]) -> list[Any]:
+    """Of a Map with no shapes. In its twin for vmap, every tensor starts with the batch."""
+    batch = int(bool(meta.nest and meta.nest.mapped))
+    shapes = [tensor.shape for value in inputs for tensor in tensors_of(value)]
+    return [*shapes[0][:batch], *torch.broadcast_shapes(*(shape[batch:] for shape in shapes))]
 
 
 def _declared_sizes(matcher: Matcher, slot: Slot) -> list[Any] | None:

@@ -51,6 +51,10 @@ class KernelOp:
         self.call_below_autograd = torch_private.boxed_caller(self.op)
         self.mutate_unchecked: Callable[..., Any] = self.with_kernels
         self.grad = KernelOp(meta.grad, library) if meta.grad else None
+        # A Map's or a Scan's, which elementwise.py joins.
+        self.tangent = KernelOp(meta.tangent, library) if meta.tangent else None
+        self.mapped = KernelOp(meta.mapped, library) if meta.mapped else None
+        self.twin_for_vmap: Callable[[], KernelOp | None] | None = None
 
     @property
     def with_kernels(self) -> OpOverload:
@@ -61,6 +65,9 @@ class KernelOp:
 
     def chain(self) -> list["KernelOp"]:
         return [self, *(self.grad.chain() if self.grad else [])]
+
+    def family(self) -> list["KernelOp"]:
+        return [self, *(op for each in (self.grad, self.tangent, self.mapped) if each for op in each.family())]
 
     def may_have_tangents(self) -> bool:
         """torch.compile's graphs open a dual level without telling Python, so having been traced in one counts too."""

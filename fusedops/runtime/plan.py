@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fusedops.meta import Attr, OpMeta, Slot
+from fusedops.meta.nest import BATCH
 from fusedops.meta.shapes import OPERATORS, Dim
 from fusedops.meta.slots import DTYPE_CODES
 from fusedops.runtime.convention import Convention
@@ -24,7 +25,8 @@ class Plan:
 def encode_plan(meta: OpMeta) -> Plan:
     convention = Convention(meta)
     slots = (*meta.inputs, *meta.outputs)
-    symbols = list(dict.fromkeys(name for slot in slots if slot.shape for name in slot.shape.names))
+    names = [name for slot in slots if slot.shape for name in slot.shape.names]
+    symbols = list(dict.fromkeys(names + [BATCH] * bool(meta.nest and meta.nest.mapped)))
     plan = Plan([len(symbols)], [meta.title, *symbols])
 
     arguments = [(slot.name, _slot_kind(slot), False, _NONE) for slot in meta.inputs]
@@ -52,7 +54,21 @@ def encode_plan(meta: OpMeta) -> Plan:
 
     positions = convention.needs_at, convention.version_at, convention.layouts_at
     plan.numbers += [_NONE if position is None else position for position in positions]
+    nest = _encode_nest(meta, symbols)
+    plan.numbers += [len(nest), *nest]
     return plan
+
+
+def _encode_nest(meta: OpMeta, symbols: list[str]) -> list[int]:
+    """src/elementwise/arrange.cpp reads it."""
+    if (nest := meta.nest) is None:
+        return []
+    time, batch = (symbols.index(name) if name in symbols else _NONE for name in (nest.time, BATCH))
+    words = [nest.runs, nest.values, nest.results, nest.states, time, nest.reversed, batch]
+    words += [len(nest.reads), len(nest.writes), len(meta.attrs)]
+    for names, slots in ((nest.reads, meta.inputs), (nest.writes, meta.outputs)):
+        words += [[slot.name for slot in slots].index(name) if name else _NONE for name in names]
+    return words + [attr.type in ("float", "double") for attr in meta.attrs]
 
 
 def _slot_kind(slot: Slot) -> int:

@@ -9,6 +9,7 @@ from fusedops.meta import OpMeta
 from fusedops.runtime.autocast import AUTOCAST_KEYS, autocast_kernel
 from fusedops.runtime.autograd import AutogradKernel
 from fusedops.runtime.binary import Binary
+from fusedops.runtime.elementwise import join_family
 from fusedops.runtime.inplace import autograd_kernel, resolving_kernel, version_bumping_kernel
 from fusedops.runtime.kernel_op import KernelOp
 from fusedops.runtime.plan import encode_plan
@@ -34,9 +35,9 @@ def new_library(namespace: str) -> torch.library.Library:
 def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider | None) -> KernelOp:
     library = new_library(namespace)
     forward = KernelOp(meta, library)
-    for kernel in forward.chain() if provider else ():
+    for kernel in forward.family() if provider else ():
         kernel.devices = set(DISPATCH_KEYS)
-    for kernel in forward.chain():
+    for kernel in forward.family():
         autograd = kernel.autograd = AutogradKernel(kernel)
         library.impl(kernel.op, autograd.from_dispatcher, "Autograd", with_keyset=True)
         kernel.call = autograd.from_python
@@ -54,6 +55,8 @@ def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider |
             for key in ("Conjugate", "Negative"):
                 library.impl(kernel.mutating, resolving_kernel(kernel), key)
             torch.library.register_fake(kernel.mutating, kernel.fake_mutating, lib=library)
+    if forward.mapped:
+        join_family(forward)
     return forward
 
 
@@ -61,7 +64,7 @@ def bind_kernels(forward: KernelOp, meta: OpMeta, binary: Binary, keys: dict[str
     """Bind the kernels that `meta` lists, each device's at `keys[device]`. Returns handles for `binary.unbind`."""
     return [
         binary.bind(kernel.index, op.with_kernels.name(), keys[kernel.device], encode_plan(declared))
-        for op, declared in zip(forward.chain(), meta.chain(), strict=True)
+        for op, declared in zip(forward.family(), meta.family(), strict=True)
         for kernel in declared.kernels
         if kernel.device in keys
     ]

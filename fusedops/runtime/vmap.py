@@ -21,7 +21,7 @@ _LEGACY_LEVELS = 64
 
 def vmap_rule(kernel: KernelOp) -> Callable[..., tuple[Any, Any]]:
     def rule(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
-        run = _in_one_call if _is_batchable(kernel, in_dims, args) else _in_a_loop
+        run = _in_one_call if _is_batchable(kernel, in_dims, args) else _in_the_twin_or_a_loop
         outputs = run(kernel, info.batch_size, in_dims, args)
         return as_result(outputs), as_result([map_tensors(lambda _: 0, value) for value in outputs])
 
@@ -38,7 +38,7 @@ def legacy_vmap_kernel(kernel: KernelOp) -> Callable[..., Any]:
         level, size = next((level, size) for level, size in sizes if size)
         plain = [_with_dims(lambda tensor, _: remove_legacy_batch(tensor, level, size, 0), arg, None) for arg in args]
         in_dims = [[0] * len(arg) if isinstance(arg, list) else 0 for arg in args]
-        outputs = _in_a_loop(kernel, size, in_dims, plain)
+        outputs = _in_the_twin_or_a_loop(kernel, size, in_dims, plain)
         return as_result([map_tensors(lambda tensor: add_legacy_batch(tensor, 0, level), value) for value in outputs])
 
     return run
@@ -63,13 +63,36 @@ def _is_batchable(kernel: KernelOp, in_dims: Sequence[Any], args: Sequence[Any])
         if (mapped and not slot.has_leading_ellipsis) or (value is not None and slot.name in meta.unbatched_by):
             return False
         batch_reaches_kernel |= mapped
-    # A rule is written for one sample, and an outer level would differentiate it on the whole batch.
-    rule_tensors = kernel.convention.rule_tensors(args)
-    if any(x.requires_grad or is_transform_wrapper(x) or kernel.may_have_tangents() for x in rule_tensors):
+    if _rule_may_be_differentiated(kernel, args):
         return False
     needs = kernel.convention.needs(args)
     needed = [slot for bit, slot in enumerate(meta.outputs) if needs >> bit & 1 or slot not in meta.returned_outputs]
     return batch_reaches_kernel and all(slot.has_leading_ellipsis for slot in needed)
+
+
+def _rule_may_be_differentiated(kernel: KernelOp, args: Sequence[Any]) -> bool:
+    """A rule is written for one sample, and an outer level would differentiate it on the whole batch."""
+    rule_tensors = kernel.convention.rule_tensors(args)
+    return any(x.requires_grad or is_transform_wrapper(x) or kernel.may_have_tangents() for x in rule_tensors)
+
+
+def _in_the_twin_or_a_loop(kernel: KernelOp, batch_size: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    """Every tensor of a Map's or a Scan's twin starts with the batch. The twin folds a further batch into that one."""
+    twin = kernel.twin_for_vmap() if kernel.twin_for_vmap else None
+    if twin is None or _rule_may_be_differentiated(kernel, args):
+        return _in_a_loop(kernel, batch_size, in_dims, args)
+
+    def batch_first(tensor: Tensor, dim: int | None) -> Tensor:
+        return tensor.expand(batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+    count = kernel.convention.input_count
+    inputs = [_with_dims(batch_first, value, dim) for value, dim in zip(args[:count], in_dims, strict=False)]
+    rest = (kernel.convention.with_layouts_and_no_rule(args, []) if kernel.meta.order else args)[count:]
+    if twin is not kernel:
+        return _only_needed(kernel, args, twin.op(*inputs, *rest))
+    batches = next(tensor for tensor in inputs if tensor is not None).shape[:2]
+    result = twin.op(*(map_tensors(lambda tensor: tensor.flatten(0, 1), value) for value in inputs), *rest)
+    return [map_tensors(lambda x: x.unflatten(0, batches), value) for value in _only_needed(kernel, args, result)]
 
 
 def _in_one_call(kernel: KernelOp, batch_size: Any, in_dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:

@@ -64,6 +64,14 @@ def probe_library():
     return _compile("probes.so", "-shared", *objects, inputs=[])
 
 
+def cuda_pass_objects(source, *inputs):
+    """What nvcc's pass over a file of Maps and Scans would give, and the emulator."""
+    flags = ("-O1", "-DFUSEDOPS_CUDA_PASS", "-fwhole-program", "-isystem", Path(torch.__file__).parent / "include")
+    headers = [*sorted(HERE.glob("*/*.h")), *sorted(INCLUDE_DIR.rglob("*.*h"))]
+    kernels = _compile("pass.o", *_FLAGS, *_KERNEL_FLAGS, *flags, "-c", source, inputs=[source, *inputs, *headers])
+    return [runtime_object(), kernels]
+
+
 def runtime_object():
     """As one unit, so that the hooks and the fiber switch are inlined."""
     sources = sorted(HERE.glob("src/*.cpp"))

@@ -9,6 +9,9 @@
 #include <fusedops/detail/allocate.h>
 #include <fusedops/detail/declare.h>
 #include <fusedops/detail/dispatch.h>
+#include <fusedops/detail/support.h>
+
+#ifndef FUSEDOPS_CUDA_PASS
 #include <fusedops/detail/exports.h>
 #include <fusedops/detail/instruction_set.h>
-#include <fusedops/detail/support.h>
+#endif

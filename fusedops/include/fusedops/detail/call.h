@@ -12,7 +12,7 @@ FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops::detail {
 
 // Calls the author's function with `arguments`, and fills one Value for each tensor slot that it returns.
-using Invoker = void (*)(Value* arguments, Value& needs, Value* results);
+using Invoker = void (*)(const Plan& plan, Value* arguments, Value& needs, Value* results);
 
 // What few ops need is set by the statements that need it, so that other plugins do not compile it.
 struct __attribute__((visibility("hidden"))) Hooks {
@@ -48,7 +48,7 @@ class Call {
     }
     std::vector<Value>& staged = copies.empty() ? arguments_ : copies;
     std::vector<Value> results(outputs_.size());
-    invoke(staged.data(), staged[plan_.needs_at], results.data());
+    invoke(plan_, staged.data(), staged[plan_.needs_at], results.data());
     collect_outputs(results);
     write_back(staged);
 

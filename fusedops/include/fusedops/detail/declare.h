@@ -23,8 +23,10 @@ struct Slot {
   std::string text;
 };
 
+inline Slot Final(const Slot& slot) { return slot.marked("Final"); }
 inline Slot Grad(const Slot& slot) { return slot.marked("Grad"); }
 inline Slot Host(const Slot& slot) { return slot.marked("Host"); }
+inline Slot Initial(const Slot& slot) { return slot.marked("Initial"); }
 inline Slot Optional(const Slot& slot) { return slot.marked("Optional"); }
 inline Slot Required(const Slot& attribute) { return attribute.marked("Required"); }
 inline Slot Saved(const Slot& slot) { return slot.marked("Saved"); }
@@ -47,9 +49,12 @@ struct __attribute__((visibility("hidden"))) Registry {
     return registry;
   }
 
-  FUSEDOPS_COLD static void add(const char* key, std::string value) {
+  // nvcc's pass over a file of Maps and Scans declares nothing a second time.
+  FUSEDOPS_COLD static void add([[maybe_unused]] const char* key, [[maybe_unused]] std::string value) {
+#ifndef FUSEDOPS_CUDA_PASS
     get().fields.push_back(std::string(key));
     get().fields.push_back(std::move(value));
+#endif
   }
 
   FUSEDOPS_COLD static void add(const char* key, std::initializer_list<Slot> slots) {
@@ -59,10 +64,14 @@ struct __attribute__((visibility("hidden"))) Registry {
   }
 };
 
+// <fusedops/elementwise.h> defines it.
+template <typename Tag, typename Function, bool IsScan>
+struct Elementwise;
+
 template <typename Tag>
 class Statement {
  public:
-  Statement(const char* kind, const char* name, const char* file, const char* line) {
+  Statement(const char* kind, const char* name, const char* file, const char* line) : name_(name) {
     Registry::add(kind, name);
     Registry::add("file", file);
     Registry::add("line", line);
@@ -106,6 +115,23 @@ class Statement {
     return attach<Attachment<std::pair<Tag, struct CudaTag>, Function>>("cuda");
   }
 
+  // Every kernel, derivatives included, from a FUSEDOPS_FUNCTION of one element.
+  template <auto Function>
+  Statement Map() const {
+    Elementwise<Tag, std::decay_t<decltype(Function)>, false>::attach(name_);
+    return with("map", {"*"});
+  }
+
+  // The same for a step that carries the states along the size named `time`.
+  template <auto Function>
+  Statement Scan(const char* time) const {
+    Elementwise<Tag, std::decay_t<decltype(Function)>, true>::attach(name_);
+    return with("scan", {time});
+  }
+
+  Statement States(std::initializer_list<Slot> slots) const { return with("state", slots); }
+  Statement Reversed() const { return with("reversed", {"*"}); }
+
  private:
   Statement with(const char* key, std::initializer_list<Slot> values) const {
     Registry::add(key, values);
@@ -113,11 +139,15 @@ class Statement {
   }
 
   template <typename Attached>
-  Statement attach(const char* device) const {
+  Statement attach([[maybe_unused]] const char* device) const {
+#ifndef FUSEDOPS_CUDA_PASS
     Registry::add(device, Attached::Adapted::signature());
     Registry::get().kernels.push_back({&Attached::boxed, &Attached::plan});
+#endif
     return *this;
   }
+
+  const char* name_;
 };
 
 }  // namespace detail

@@ -67,7 +67,7 @@ struct Adapter {
   }
 
   // A function with an unsupported type still compiles, so that loading can say what the declaration wants.
-  static void invoke(Value* arguments, Value& needs, Value* results) {
+  static void invoke(const Plan&, Value* arguments, Value& needs, Value* results) {
     if constexpr (Results<Result>::kSupported && (Codec<std::decay_t<Parameters>>::kLoads && ...)) {
       invoke_with(arguments, needs, results, std::index_sequence_for<Parameters...>());
     }

@@ -72,6 +72,7 @@ struct Plan {
   int64_t needs_at;
   int64_t version_at;  // forward ops: a string that is not empty in compiled code
   int64_t layouts_at;  // grad ops: for each kLikeLayout output a count, then (dtype, rank, sizes...) for each tensor
+  std::vector<int64_t> nest;  // a Map's or a Scan's: src/elementwise/arrange.cpp reads it
 };
 
 // The strings are borrowed: Python keeps them alive.
@@ -117,6 +118,10 @@ struct PlanReader {
     plan.needs_at = number();
     plan.version_at = number();
     plan.layouts_at = number();
+    plan.nest = std::vector<int64_t>(number());
+    for (int64_t& word : plan.nest) {
+      word = number();
+    }
     return plan;
   }
 };

@@ -6,23 +6,24 @@ namespace fusedops::cpu {
 template <typename Signature>
 class FunctionRef;
 
-template <typename... Args>
-class FunctionRef<void(Args...)> {
+template <typename Result, typename... Args>
+class FunctionRef<Result(Args...)> {
  public:
   FunctionRef() = default;
 
   template <typename Callable>
   FunctionRef(const Callable& callable)
-      : callable_(&callable),
-        call_([](const void* erased, Args... args) { (*static_cast<const Callable*>(erased))(args...); }) {}
+      : callable_(&callable), call_([](const void* erased, Args... args) {
+          return Result((*static_cast<const Callable*>(erased))(args...));
+        }) {}
 
   explicit operator bool() const { return call_ != nullptr; }
 
-  void operator()(Args... args) const { call_(callable_, args...); }
+  Result operator()(Args... args) const { return call_(callable_, args...); }
 
  private:
   const void* callable_ = nullptr;
-  void (*call_)(const void*, Args...) = nullptr;
+  Result (*call_)(const void*, Args...) = nullptr;
 };
 
 }  // namespace fusedops::cpu

@@ -17,7 +17,11 @@
 
 #define FUSEDOPS_INLINE inline __attribute__((always_inline))
 // For loops over an array of vectors, which stays in registers only if they are unrolled.
+#ifdef __CUDACC__
+#define FUSEDOPS_UNROLL  // nvcc only parses CPU code that shares a file with a Map or a Scan
+#else
 #define FUSEDOPS_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace fusedops::cpu {
 

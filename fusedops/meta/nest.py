@@ -1,0 +1,44 @@
+"""What a Map or a Scan runs: one pass of its function, wired to an op's slots.
+
+include/fusedops/detail/elementwise/passes.h defines the passes.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+# The first dimension of every tensor of the ops that serve vmap. No author's name has two underscores.
+BATCH = "vmap__"
+
+
+class Pass(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    TANGENT = 2
+    SECOND = 3
+
+    @property
+    def derivatives(self) -> int:
+        return (0, 1, 1, 2)[self]
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`reads` and `writes` name a slot for each number of the pass. None reads as zero, and is not written.
+
+    The function's first `states` values and results are a scan's states.
+    """
+
+    function: str
+    values: int
+    results: int
+    states: int
+    time: str | None
+    reversed: bool
+    runs: Pass
+    reads: tuple[str | None, ...]
+    writes: tuple[str | None, ...]
+    mapped: bool = False
+
+
+def tangent_name(name: str) -> str:
+    return f"{name}__tangent"
