@@ -8,6 +8,7 @@ from fusedops.loading import load, load_inline, load_library
 from fusedops.meta import DeclarationError
 from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gate_attention import fused_gate_attention
+from fusedops.ops.gated_feedforward import fused_gated_feedforward
 from fusedops.ops.gru import gru
 from fusedops.patching import patch, unpatch
 
@@ -20,6 +21,7 @@ __all__ = [
     "define",
     "fused_feedforward",
     "fused_gate_attention",
+    "fused_gated_feedforward",
     "gru",
     "load",
     "load_inline",

@@ -1,6 +1,7 @@
 """Dropout as a pure function of a seed. The mask is the one that detail/shared/dropout.h defines for the kernels."""
 
 import math
+import numbers
 
 import torch
 from torch import Tensor
@@ -8,6 +9,14 @@ from torch import Tensor
 _WORD = 0xFFFFFFFF
 _DRAW_RANGE = 65536
 _DRAWS_PER_GROUP = 8
+
+
+def checked_rate(function: str, name: str, rate: float) -> float:
+    if not isinstance(rate, float) and (isinstance(rate, bool) or not isinstance(rate, numbers.Real)):
+        raise TypeError(f"{function}: `{name}` must be a number, got {type(rate).__name__}")
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{function}: `{name}` must be between 0 and 1, got {rate}")
+    return float(rate)
 
 
 def draw_seeds(count: int, device: torch.device) -> Tensor:

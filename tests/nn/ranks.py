@@ -16,14 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
+from tests.contract.case import floats
 from tests.contract.checks import upstream
 from tests.nn.checks import randomized
 from tests.nn.models import HEADS, HIDDEN, WIDTH
 from tests.op_calls import RecordCalls
+from tests.ops.gated_feedforward.cases import CASE as GATED
 
 RANKS = 2
 # The axis of each sharded argument, and each rank's share of it. They need not be equal.
 SHARDED_AXES = {"linear1_weight": 1, "linear1_bias": 0, "linear2_weight": 0}
+SHARDED_AXES |= {"gate_weight": 1, "up_weight": 1, "gate_bias": 0, "up_bias": 0, "down_weight": 0}
 SHARES = [HIDDEN // 2 + 3, HIDDEN // 2 - 3]
 FORMS = {
     "post": {"activation": "gelu"},
@@ -99,6 +102,12 @@ def feedforward_tensors(rank=None, dtype=torch.float64):
     shapes |= dict.fromkeys(("ln1_scale", "ln1_bias", "ln2_scale", "ln2_bias"), (WIDTH,))
     tensors = {name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()}
     return {name: share(name, tensor, rank).clone().requires_grad_() for name, tensor in tensors.items()}
+
+
+def gated_results(rank=None, **options):
+    arguments = floats(GATED.arguments(width=WIDTH, hidden=HIDDEN))
+    tensors = {name: share(name, tensor.detach(), rank).requires_grad_() for name, tensor in arguments.items()}
+    return feedforward_results(tensors, fusedops.fused_gated_feedforward, **options)
 
 
 def share(name, tensor, rank):
@@ -186,6 +195,7 @@ SCENARIOS = {
     "checkpointed": partial(with_dropout, wrap=lambda function: partial(checkpoint, function, use_reentrant=False)),
     "compiled": partial(with_dropout, wrap=compiled),
     "compiled pre": lambda rank: sharded(rank, function=compiled(feedforward), **FORMS["pre"]),
+    "gated": lambda rank: gated_results(rank, process_group=dist.group.WORLD),
     "subgroup": in_a_group_of_one,
 }
 

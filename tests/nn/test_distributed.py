@@ -54,6 +54,11 @@ def test_a_sharded_feedforward_equals_the_whole(by_rank):
             assert_same(got, shares(whole, rank))
 
 
+def test_a_sharded_gated_feedforward_equals_the_whole(by_rank):
+    for rank, got in enumerate(by_rank["gated"]):
+        assert_same(got, shares(ranks.gated_results(), rank))
+
+
 def test_autocast_gives_the_dtypes_and_accuracy_of_the_whole(by_rank):
     tensors = feedforward_tensors(dtype=torch.float32)
     exact = feedforward_results(tensors, **ranks.FORMS["post"])

@@ -16,19 +16,6 @@
 namespace fusedops::feedforward {
 namespace {
 
-Activation checked_activation(const std::string& name) {
-  constexpr std::pair<const char*, Activation> kNames[] = {{"relu", Activation::kRelu},
-                                                           {"gelu", Activation::kGelu},
-                                                           {"gelu_tanh", Activation::kGeluTanh},
-                                                           {"silu", Activation::kSilu}};
-  for (const auto& [known, activation] : kNames) {
-    if (name == known) {
-      return activation;
-    }
-  }
-  throw std::runtime_error("`activation` must be 'relu', 'gelu', 'gelu_tanh' or 'silu', got '" + name + "'");
-}
-
 // The checked arguments, as views.
 struct Block {
   Block(const Inputs& in, const Options& options)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedops.ops._builtin import builtin
-from fusedops.ops._dropout import draw_seeds
+from fusedops.ops._dropout import checked_rate, draw_seeds
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops.feedforward import formula, sharded
 
@@ -30,11 +30,7 @@ _ops.dropout_add_norm.set_formula(formula.dropout_add_norm)
 
 def _rate_and_scale(name: str, rate: float, training: bool, mode: str) -> tuple[float, float]:
     """How often an element is dropped at random, and what the others are multiplied by."""
-    if not isinstance(rate, float) and (isinstance(rate, bool) or not isinstance(rate, numbers.Real)):
-        raise TypeError(f"fused_feedforward: `{name}` must be a number, got {type(rate).__name__}")
-    if not 0 <= rate <= 1:
-        raise ValueError(f"fused_feedforward: `{name}` must be between 0 and 1, got {rate}")
-    rate = float(rate)
+    rate = checked_rate("fused_feedforward", name, rate)
     if not training:
         return 0.0, 1.0 if mode == _UPSCALE else 1 - rate
     if rate == 1:

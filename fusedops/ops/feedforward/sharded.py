@@ -6,47 +6,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedops.ops._sharding import Share, Sum, check_group
 from fusedops.runtime.operator import Ops
 
 _SEED_BYTES = 8
-
-
-class _Sum(torch.autograd.Function):
-    """Sums over the group. Every rank then holds the whole gradient already."""
-
-    @staticmethod
-    def forward(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
-        total = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        # torch 2.11's Dynamo gives zero gradients to a Function whose result was written in place.
-        return total.clone() if torch.compiler.is_compiling() else total
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.group = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Share.apply(grad, ctx.group), None
-
-
-class _Share(_Sum):
-    """Hands a replicated tensor to sharded work, whose gradients must then be summed."""
-
-    @staticmethod
-    def forward(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(grad, ctx.group), None
 
 
 def _sum_and_agree(partial: Tensor, seed: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
     """The sum of `partial`, and rank 0's `seed`, which rides along as bytes: every dtype holds those exactly."""
     shifts = torch.arange(0, 8 * _SEED_BYTES, 8, device=seed.device)
     digits = ((seed >> shifts) & 0xFF) * int(dist.get_rank(group) == 0)
-    total = _Sum.apply(torch.cat((partial.flatten(), digits.to(partial.dtype))), group)
+    total = Sum.apply(torch.cat((partial.flatten(), digits.to(partial.dtype))), group)
     return total[:-_SEED_BYTES].view(partial.shape), (total[-_SEED_BYTES:].long() << shifts).sum()
 
 
@@ -71,15 +41,14 @@ def feedforward(
     **sharded: Any,
 ) -> Tensor:
     """`ops.feedforward` over the group. The arguments that it does not name are those of each rank's own part."""
-    if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"fused_feedforward: `process_group` must be a ProcessGroup that has this rank, got {group!r}")
+    check_group("fused_feedforward", group)
     a = ops.dropout_add_norm(x, ln=True, ln_scale=ln1_scale, ln_bias=ln1_bias, ln_epsilon=ln1_epsilon) if ln1 else x
     own_seed = None if seed is None else seed + dist.get_rank(group)
-    partial = ops.feedforward(_Share.apply(a, group), seed=own_seed, add_residual=False, **sharded)
+    partial = ops.feedforward(Share.apply(a, group), seed=own_seed, add_residual=False, **sharded)
     if seed is not None and dropout2_rate > 0:
         y, common_seed = _sum_and_agree(partial, seed[1], group)
     else:
-        y, common_seed = _Sum.apply(partial, group), None
+        y, common_seed = Sum.apply(partial, group), None
     out: Tensor = ops.dropout_add_norm(
         y,
         bias=linear2_bias,

@@ -2,6 +2,19 @@
 
 namespace fusedops {
 
+Activation checked_activation(const std::string& name) {
+  constexpr std::pair<const char*, Activation> kNames[] = {{"relu", Activation::kRelu},
+                                                           {"gelu", Activation::kGelu},
+                                                           {"gelu_tanh", Activation::kGeluTanh},
+                                                           {"silu", Activation::kSilu}};
+  for (const auto& [known, activation] : kNames) {
+    if (name == known) {
+      return activation;
+    }
+  }
+  throw std::runtime_error("`activation` must be 'relu', 'gelu', 'gelu_tanh' or 'silu', got '" + name + "'");
+}
+
 DType checked_dtype(const char* name, const Tensor& tensor, DType dtype) {
   const ScalarType given = tensor.scalar_type();
   const bool half = acc_dtype(dtype) != dtype;

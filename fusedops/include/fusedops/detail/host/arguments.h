@@ -4,9 +4,13 @@
 #include <string>
 
 #include <fusedops/detail/host/tensors.h>
+#include <fusedops/detail/shared/activation.h>
 #include <fusedops/detail/shared/norm.h>
 
 namespace fusedops {
+
+// One of the four that the feed-forwards take.
+FUSEDOPS_PART(host) Activation checked_activation(const std::string& name);
 
 // The dtype of a tensor that may be `dtype`, or float32 beside a half type.
 FUSEDOPS_PART(host)
