@@ -64,9 +64,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 return [ops.linear_cross_entropy(*primals[:2], target, primals[2], weight, *ctx.options)]
 
             gradients = vjp(plain, [input, linear_weight, linear_bias], ctx.needs_input_grad[:3], [grad_loss])
-        else:
-            scale = Tensor.mul_ if ctx.sole_owner and _is_last_use(grad_loss) else Tensor.mul
-            gradients = [None if gradient is None else scale(gradient, grad_loss) for gradient in gradients]
+        elif not (ctx.sole_owner and _is_last_use(grad_loss)):
+            gradients = [None if gradient is None else gradient * grad_loss for gradient in gradients]
+        elif not _is_seen_to_be_one(grad_loss):
+            gradients = [None if gradient is None else gradient.mul_(grad_loss) for gradient in gradients]
         return (*gradients, None, None, None, None)
 
 
@@ -75,3 +76,9 @@ def _is_last_use(grad_loss: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch_private.graph_is_retained():
         return False
     return not (torch_private.transforms_active() or torch_private.is_legacy_batched(grad_loss))
+
+
+def _is_seen_to_be_one(grad_loss: Tensor) -> bool:
+    """As in `loss.backward()`. A GPU would have to be waited for, and a tracer has no value."""
+    readable = type(grad_loss) is Tensor and grad_loss.is_cpu and not torch_private.has_dispatch_modes()
+    return readable and grad_loss.item() == 1

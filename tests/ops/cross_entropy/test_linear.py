@@ -108,6 +108,13 @@ def test_a_loss_scale_reaches_float16_gradients(device):
     assert (got - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.parametrize("scale", [1.0, 0.25])
+def test_backward_of_a_scaled_loss(scale):
+    arguments = CASE.arguments(bias=True)
+    grad_out = torch.tensor(scale, dtype=torch.float64)
+    assert_same(*(gradients(f(**arguments), arguments, grad_out) for f in (CASE.function, CASE.reference)))
+
+
 def test_a_step_forms_the_logits_once():
     with RecordCalls() as record:
         results(CASE.function, CASE.arguments())
