@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.ops.cross_entropy.library import computed_in, has_kernel, is_autocast, ops
+from fusedops.ops.cross_entropy.library import as_index, computed_in, has_kernel, is_autocast, ops
 
 
 def cross_entropy(
@@ -31,6 +31,7 @@ def cross_entropy(
         # With the classes outermost, as for an image, torch's kernel runs across the pixels and needs no transpose.
         if _fit(logits, target, weight) and (logits.dim() <= 2 or logits.stride(-1) == 1):
             wide_weight = None if weight is None else weight.to(computed_in(input.dtype))
+            ignore_index = as_index(ignore_index)
             loss: Tensor = ops.cross_entropy(logits, target, wide_weight, reduction, ignore_index, label_smoothing)
             return loss if loss.dtype == input.dtype or is_autocast(input) else loss.to(input.dtype)
     return torch.nn.functional.cross_entropy(

@@ -1,5 +1,6 @@
 """The losses' ops, and what their two public functions ask alike."""
 
+import operator
 from typing import Any
 
 import torch
@@ -49,6 +50,11 @@ def _empty_loss_and_gradients(
 def is_autocast(tensor: Tensor) -> bool:
     device_type = "cpu" if tensor.is_cpu else tensor.device.type
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
+
+
+def as_index(ignore_index: int | Tensor) -> int:
+    """torch takes a tensor of one integer too."""
+    return operator.index(ignore_index) if isinstance(ignore_index, Tensor) else ignore_index
 
 
 def has_kernel(input: Tensor, target: Tensor, weight: Tensor | None, reduction: str, label_smoothing: float) -> bool:

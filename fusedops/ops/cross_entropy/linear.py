@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedops.ops._plain_tensors import is_plain
 from fusedops.ops.cross_entropy import step
-from fusedops.ops.cross_entropy.library import computed_in, has_kernel, is_autocast, ops
+from fusedops.ops.cross_entropy.library import as_index, computed_in, has_kernel, is_autocast, ops
 
 
 def linear_cross_entropy(
@@ -78,6 +78,7 @@ def wide_loss(
         input, linear_weight = _lowered(input, dtype), _lowered(linear_weight, dtype)
         linear_bias = None if linear_bias is None else _lowered(linear_bias, dtype)
     weight = None if weight is None else weight.to(computed_in(input.dtype))
+    ignore_index = as_index(ignore_index)
     run = step.loss if step.applies(input, linear_weight, linear_bias, reduction) else ops.linear_cross_entropy
     loss: Tensor = run(input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing)
     return loss

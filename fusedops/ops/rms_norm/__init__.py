@@ -34,7 +34,7 @@ def rms_norm(
         eps: by default the machine epsilon of float32, or of float64 for a float64 input.
     """
     _check_shapes(input, normalized_shape, weight)
-    if not _has_kernel(input, weight):
+    if not _has_kernel(input, weight) or isinstance(eps, Tensor):
         return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
     computed_in = _COMPUTED_IN[input.dtype]
     if _CUDA_AUTOCAST_WIDENS and input.is_cuda and torch.is_autocast_enabled("cuda"):

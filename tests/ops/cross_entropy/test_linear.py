@@ -43,6 +43,11 @@ def test_one_row(reduction):
     assert_same(results(linear_cross_entropy, arguments), results(unfused_head, arguments))
 
 
+def test_ignore_index_as_a_tensor():
+    arguments = CASE.arguments(ignore_index=torch.tensor(-100))
+    assert_same(results(CASE.function, arguments), results(CASE.reference, arguments))
+
+
 def test_target_out_of_range():
     with pytest.raises(IndexError, match="Target 5 is out of bounds"):
         linear_cross_entropy(torch.randn(2, 4), torch.randn(5, 4), torch.tensor([0, 5]))

@@ -45,12 +45,17 @@ def test_one_row_and_sequences(reduction, device):
     assert_matches_torch(shifted, torch.randint(7, (2, 5)), reduction=reduction, ignore_index=2)
 
 
+def test_ignore_index_as_a_tensor():
+    assert_matches_torch(logits_of(3, 4), torch.tensor([1, 0, 2]), ignore_index=torch.tensor(2))
+
+
 @pytest.mark.filterwarnings("ignore:size_average and reduce")
 def test_forms_with_no_kernel_are_torchs():
     target = torch.tensor([1, 0, 2])
     assert_matches_torch(logits_of(3, 4), torch.rand(3, 4).double(), kernels=0)
     assert_matches_torch(logits_of(3, 4), target.byte(), kernels=0)
     assert_matches_torch(logits_of(3, 4), target, size_average=False, kernels=0)
+    assert_matches_torch(logits_of(3, 4), target, label_smoothing=torch.tensor(0.5), kernels=0)
     assert_matches_torch(logits_of(2, 4, 3), target.expand(2, 3), kernels=0)
 
 

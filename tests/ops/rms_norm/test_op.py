@@ -58,6 +58,11 @@ def test_dtypes_with_no_kernel_are_torchs(input_dtype, weight_dtype):
     assert_identical(rms_norm(input, [8], weight), F.rms_norm(input, [8], weight))
 
 
+def test_eps_as_a_tensor_is_torchs():
+    input, eps = torch.randn(3, 8), torch.tensor(0.5)
+    assert_identical(rms_norm(input, [8], eps=eps), F.rms_norm(input, [8], eps=eps))
+
+
 def test_nested_tensors_are_torchs():
     nested = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
     assert_identical(rms_norm(nested, [8]).values(), F.rms_norm(nested, [8]).values())
