@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -69,6 +70,15 @@ import sys, time
 from fusedops.ops import _builtin, _sources
 start = time.perf_counter()
 _builtin.library_path(sys.argv[1], _sources.default_backend("cpu"))
+print(time.perf_counter() - start)
+"""
+FIRST_STEP = """
+import time, torch, transformers, fusedops
+model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=2)).train()
+tokens = torch.randint(1000, (2, 128))
+start = time.perf_counter()
+fusedops.patch(model)
+model(tokens, labels=tokens).loss.backward()
 print(time.perf_counter() - start)
 """
 
@@ -176,13 +186,26 @@ def measure_custom_op() -> None:
         show(measure, f"{figures}: {1 / cost:.2f}x", f"{target}x", 1 / cost >= target)
 
 
+def from_empty_cache(script: str, *arguments: str) -> tuple[float, list[str]]:
+    """The seconds that `script` prints, and the operators that it compiled."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"FUSEDOPS_CACHE_DIR": cache, "CCACHE_DISABLE": "1"}
+        command = [sys.executable, "-c", script, *arguments]
+        run = subprocess.run(command, env=environment, capture_output=True, check=True, text=True)
+    return float(run.stdout), re.findall(r"compiling (\w+) for", run.stderr)
+
+
+def measure_first_step() -> None:
+    progress("building what a patched BERT calls")
+    took, operators = from_empty_cache(FIRST_STEP)
+    progress("")
+    print(f"{'first step, patched BERT':26}{took:.1f} s, compiling {', '.join(operators)}", flush=True)
+
+
 def measure_first_use() -> None:
     for name in _sources.operator_names():
         progress(f"building {name}")
-        with tempfile.TemporaryDirectory() as cache:
-            environment = os.environ | {"FUSEDOPS_CACHE_DIR": cache, "CCACHE_DISABLE": "1"}
-            command = [sys.executable, "-c", FIRST_USE, name]
-            took = float(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
+        took, _ = from_empty_cache(FIRST_USE, name)
         show(f"first use: {name}", f"{took:.1f} s", f"{FIRST_USE_TARGET} s", took <= FIRST_USE_TARGET)
 
 
@@ -191,6 +214,7 @@ MEASURES = {
     "call": measure_calls,
     "custom-op": measure_custom_op,
     "first-use": measure_first_use,
+    "first-step": measure_first_step,
 }
 
 

@@ -116,7 +116,7 @@ def build(recipe: Recipe, *, verbose: bool = False, on_compile: Callable[[], Non
             on_compile()
         with Progress(recipe.name, not verbose) as progress, _work_folder(entry) as work:
             compilation = Build(recipe, work, verbose, progress)
-            own = compilation.compile("its sources")
+            own = compilation.compile("its sources", lambda: _compile_expected_parts(recipe, verbose, progress))
             called = toolkit_objects(recipe, [each.path for each in own], verbose, progress)
             library = _move_into(entry, compilation.link([each.path for each in called]))
             compilation.check_symbols(library)
@@ -153,6 +153,12 @@ def _objects(recipe: Recipe, what: str, verbose: bool, progress: Progress) -> li
                 found[entry] = made._replace(path=_move_into(entry, made.path))
                 _record(found[entry], started)
     return [found[entry] for entry in units]
+
+
+def _compile_expected_parts(caller: Recipe, verbose: bool, progress: Progress) -> None:
+    """Otherwise a part is found only once its caller is compiled, and most cores idle through each of those rounds."""
+    if caller.expected_parts and (recipe := parts.recipe_for(caller.expected_parts, caller)):
+        _objects(recipe, "the toolkit", verbose, progress)
 
 
 @contextmanager

@@ -45,10 +45,10 @@ class Build:
         self._units = write_units(recipe, folder)
         self._environment = _write_commands(recipe, self._units, folder, verbose)
 
-    def compile(self, what: str) -> list[Compiled]:
+    def compile(self, what: str, meanwhile: Callable[[], None] | None = None) -> list[Compiled]:
         """An object for each of the recipe's units."""
         names = [unit.stem + (".cuda.o" if unit.suffix == ".cu" else ".o") for unit in self._units]
-        log = self._run(names, lambda done: f"compiling {what}, {done} of {len(names)} done")
+        log = self._run(names, lambda done: f"compiling {what}, {done} of {len(names)} done", meanwhile)
         missing_return.check_log(self._recipe.name, log)
         return [Compiled(self._folder / name, self._inputs(name)) for name in names]
 
@@ -69,10 +69,11 @@ class Build:
             library.unlink()
             _fail(self._recipe, str(error).removeprefix(f"{library}: "))
 
-    def _run(self, targets: list[str], stage: Callable[[int], str]) -> str:
-        succeeded, log = ninja.run(
-            self._folder, targets, self._environment, self._verbose, lambda done: self._progress.show(stage(done))
-        )
+    def _run(self, targets: list[str], stage: Callable[[int], str], meanwhile: Callable[[], None] | None = None) -> str:
+        def report(done: int) -> None:
+            self._progress.show(stage(done))
+
+        succeeded, log = ninja.run(self._folder, targets, self._environment, self._verbose, report, meanwhile)
         if not succeeded:
             _fail(self._recipe, log)
         return log

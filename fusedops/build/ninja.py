@@ -26,10 +26,20 @@ exit $status
 
 
 def run(
-    folder: Path, targets: list[str], environment: dict[str, str], verbose: bool, report: Callable[[int], None]
+    folder: Path,
+    targets: list[str],
+    environment: dict[str, str],
+    verbose: bool,
+    report: Callable[[int], None],
+    meanwhile: Callable[[], None] | None = None,
 ) -> tuple[bool, str]:
-    """Whether `targets` were built, and what the compilers said. `report` is told often how many steps are done."""
+    """Whether `targets` were built, and what the compilers said. `report` is told often how many steps are done.
+
+    `meanwhile` may start compilers too, so under MAX_JOBS it runs first.
+    """
     jobs = environment.get("MAX_JOBS", "")
+    if meanwhile and jobs.isdigit():
+        meanwhile()
     command = [str(toolchain.find_ninja()), "-v", *(["-j", jobs] if jobs.isdigit() else []), *targets]
     with no_fork:
         process = subprocess.Popen(
@@ -46,6 +56,8 @@ def run(
         close_in_children(process.stdin)
     log = b""
     try:
+        if meanwhile and not jobs.isdigit():
+            meanwhile()
         with selectors.PollSelector() as selector:
             selector.register(process.stdout, selectors.EVENT_READ)
             while True:

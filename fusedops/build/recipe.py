@@ -39,6 +39,7 @@ class Recipe:
     include_paths: tuple[Path, ...] = ()
     oldest_gpu: float = 0
     together: tuple[Path, ...] = ()
+    expected_parts: tuple[str, ...] = ()  # compiled beside the sources; only those that are called get linked
     backend: "Backend | None" = None
     to_run_here: bool = True
     # cuda_pass.py explains these: the sources that nvcc compiles as well, and whether this is that second pass.

@@ -32,6 +32,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 PREBUILT = _PACKAGE / "ops" / "prebuilt"
 OLDEST_GPU_FOR_HALF_TYPES = 8.0  # the first with bfloat16, and with the tensor cores that attention uses
+# Every operator reaches all but the last two, which are small.
+_CPU_PARTS = ("gemm", "host", "micro_kernel", "pack", "threads", "norm", "random")
 _SHARED_CORES = {"gate_attention": ("attention",), "sdpa": ("attention",)}
 
 
@@ -51,7 +53,8 @@ def recipe_for(operator: str, backend: Backend) -> Recipe:
     folders = tuple(CSRC / side / name for name in names for side in (backend.device, "ops"))
     sources = tuple(source for folder in folders for source in backend.sources_in(folder))
     recipe = backend.recipe(f"fusedops_{operator}_{backend.name}", sources)
-    return dataclasses.replace(recipe, include_paths=(CSRC,), together=(CSRC / backend.device, CSRC / "ops"))
+    together, parts = (CSRC / backend.device, CSRC / "ops"), _CPU_PARTS if backend.device == "cpu" else ()
+    return dataclasses.replace(recipe, include_paths=(CSRC,), together=together, expected_parts=parts)
 
 
 def find_prebuilt(operator: str, backend: Backend) -> Path | None:

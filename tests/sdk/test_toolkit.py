@@ -98,6 +98,25 @@ class TestCpu:
         assert fusedops.load_library(twin, only=["scratch_address"]).scratch_address(x) == kit.scratch_address(x)
 
 
+@pytest.mark.parametrize("jobs", ["", "1"])
+def test_an_expected_part_is_compiled_ahead_and_linked_only_if_it_is_called(own_cache, tmp_path, monkeypatch, jobs):
+    monkeypatch.setenv("MAX_JOBS", jobs)
+    monkeypatch.setattr(parts, "SOURCE_DIR", tmp_path)
+    for name, text in {"spare": "int fusedops_part_spare = 1;", "broken": "#error planted"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "part.cpp").write_text(text)
+    source = cache.store_source("caller", ".cpp", "void nothing() {}")
+
+    def build(part):
+        return cache.build(for_backend(Recipe(part, (source,), expected_parts=(part,)), backends.BASELINE))
+
+    assert parts.named_in([build("spare")]) == set()
+    assert parts.named_in(own_cache.glob("*/*.o")) == {"spare"}
+    with pytest.raises(fusedops.BuildError, match="planted"):
+        build("broken")
+    assert not list(own_cache.glob("*/build-*"))
+
+
 def test_a_part_is_compiled_once_and_only_if_it_is_called(own_cache, tmp_path, monkeypatch):
     sources = tmp_path / "src"
     shutil.copytree(parts.SOURCE_DIR, sources)

@@ -43,7 +43,7 @@ class Call {
     // A kernel that may not get the caller's own tensors gets a copy of the handles: `arguments_` keeps the caller's.
     std::vector<Value> copies;
     if (needs_staging()) {
-      copies = arguments_;
+      copies = std::vector<Value>(arguments_);  // assigning a copy takes far more code
       stage_inputs(copies);
     }
     std::vector<Value>& staged = copies.empty() ? arguments_ : copies;
