@@ -20,8 +20,8 @@ def is_elementwise(statement: Statement) -> bool:
     return "map" in statement.fields or "scan" in statement.fields
 
 
-def refuse_scan_options(statement: Statement) -> None:
-    slots = map(parse_slot, [*statement.values("input"), *statement.values("output")])
+def refuse_scan_options(statement: Statement, op: OpMeta) -> None:
+    slots = (*op.inputs, *op.outputs)
     if "scan" not in statement.fields and (
         statement.values("state") or statement.values("reversed") or any(slot.state for slot in slots)
     ):

@@ -56,8 +56,8 @@ def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMet
     order = parent.order + 1 if parent else 0
     statement = merged[KINDS[order], name]
     with statement.blamed():
-        refuse_scan_options(statement)
         op = _parse_grad_slots(statement, parent) if parent else _parse_forward_slots(statement)
+        refuse_scan_options(statement, op)
         if is_elementwise(statement):
             op = replace(op, autocast=_parse_autocast(statement), kernels=tuple(statement.kernels))
             op = parse_elementwise(statement, op)
