@@ -64,7 +64,7 @@ def all_parts() -> dict[str, tuple[str, ...]]:
         },
         **{
             f"benchmarks-{name}": (sys.executable, "-m", "benchmarks", "--device=cuda", name)
-            for name in ("ffn", "attn", "gru")
+            for name in ("ffn", "attn", "gru", "lstm")
         },
     }
 

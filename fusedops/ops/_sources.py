@@ -35,6 +35,7 @@ OLDEST_GPU_FOR_HALF_TYPES = 8.0  # the first with bfloat16, and with the tensor 
 # Every operator reaches all but the last two, which are small.
 _CPU_PARTS = ("gemm", "host", "micro_kernel", "pack", "threads", "norm", "random")
 _SHARED_CORES = {"gate_attention": ("attention",), "sdpa": ("attention",)}
+_SHARED_CORES |= dict.fromkeys(("gru", "lstm", "rnn"), ("recurrent",))
 
 
 def operator_names(device: str = "cpu") -> list[str]:

@@ -20,10 +20,13 @@ WIDTH = 8
 WIDEST = _device_rules.WIDEST_PATCHED_RECURRENCE
 BLOCKS = {
     "gru": lambda: nn.GRU(WIDTH, WIDTH),
+    "lstm": lambda: nn.LSTM(WIDTH, WIDTH),
+    "rnn": lambda: nn.RNN(WIDTH, WIDTH),
     "encoder": lambda: nn.TransformerEncoderLayer(WIDTH, 2, 16),
     "decoder": lambda: nn.TransformerDecoderLayer(WIDTH, 2, 16),
     "attention": lambda: folding.Attention(WIDTH, WIDTH, WIDTH, 4, 2),
 }
+RECURRENCES = {torch.gru, torch.lstm, torch.rnn_tanh}
 LAYERS = {
     "gru": lambda: fusedops.nn.GRU(WIDTH, WIDEST + 1),
     "encoder": lambda: fusedops.nn.TransformerEncoderLayer(WIDTH, 2, 16),
@@ -41,9 +44,9 @@ class WithoutDriver(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.functions.append(function)
-        if function is torch.gru:
-            x, hx = args[:2]
-            return x.new_empty(*x.shape[:2], hx.shape[2]), torch.empty_like(hx)
+        if function in RECURRENCES:
+            x, states = args[0], tree_leaves(args[1])
+            return x.new_empty(*x.shape[:2], states[0].shape[2]), *map(torch.empty_like, states)
         if function is F.multi_head_attention_forward:
             return torch.empty_like(args[0]), None
         if function is torch._C._set_grad_enabled:
@@ -85,7 +88,7 @@ class OnFakeDevice:
             out = self.module(*inputs, **options)
         self.is_fused = bool(record.calls)
         if isinstance(self.module, nn.RNNBase):
-            assert self.is_fused != (torch.gru in seen.functions)  # so the formula never runs
+            assert self.is_fused == RECURRENCES.isdisjoint(seen.functions)  # so the formula never runs
         return out
 
     def fuses(self, **options):
@@ -153,10 +156,11 @@ def test_attention_in_a_half_type_needs_a_later_gpu(gpu, monkeypatch):
     assert_left_alone(OnFakeDevice(LAYERS["attention"](), dtype=torch.float16), "the GPU's compute capability, 7.5")
 
 
-def test_wide_recurrences_are_left_to_cudnn():
-    assert OnFakeDevice(nn.GRU(WIDTH, WIDEST)).fuses()
-    assert OnFakeDevice(nn.GRU(WIDTH, WIDEST + 1), "cpu").fuses()
-    wide = OnFakeDevice(nn.GRU(WIDTH, WIDEST + 1))
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM, nn.RNN])
+def test_wide_recurrences_are_left_to_cudnn(layer):
+    assert OnFakeDevice(layer(WIDTH, WIDEST)).fuses()
+    assert OnFakeDevice(layer(WIDTH, WIDEST + 1), "cpu").fuses()
+    wide = OnFakeDevice(layer(WIDTH, WIDEST + 1))
     assert not wide.report.fused
     assert_left_alone(wide, "cuDNN is likely to be faster")
 
@@ -203,6 +207,8 @@ def test_the_report_finds_nvcc_missing_without_a_build(monkeypatch, tmp_path):
 
 def output_dtypes(block, dtype, with_hx=False, packed=False):
     x, hx = block.empty(5, 3, WIDTH, dtype=dtype), block.empty(2, 3, WIDTH) if with_hx else None
+    if with_hx and block.module.mode == "LSTM":
+        hx = hx, hx
     if packed:
         x = PackedSequence(block.empty(15, WIDTH, dtype=dtype), block.mode.from_tensor(torch.full([5], 3)))
     out = block.call(x, hx)
@@ -213,9 +219,9 @@ def output_dtypes(block, dtype, with_hx=False, packed=False):
 GRUS = [nn.GRU, fusedops.nn.GRU, lambda *sizes: fusedops.nn.GRU(*sizes, reset_after=False)]
 
 
-@pytest.mark.parametrize("build", GRUS, ids=["patched", "built", "reset before"])
+@pytest.mark.parametrize("build", [*GRUS, nn.LSTM, nn.RNN], ids=["patched", "built", "reset before", "lstm", "rnn"])
 @pytest.mark.parametrize("lower", [torch.float16, torch.bfloat16], ids=str)
-def test_a_gru_returns_float16_under_any_autocast_as_cudnns_does(build, lower, monkeypatch):
+def test_a_recurrence_returns_float16_under_any_autocast_as_cudnns_does(build, lower, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
     block = OnFakeDevice(build(WIDTH, WIDTH, 2))
     with autocast(lower):

@@ -29,9 +29,12 @@ def flat(parts):
 @pytest.mark.parametrize("lower", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("lowered_input", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_gru_under_autocast_has_torchs_dtypes_and_accuracy(cudnn, lower, lowered_input, packed, monkeypatch):
+@pytest.mark.parametrize("name", ["GRU", "LSTM", "RNN"])
+def test_a_recurrence_under_autocast_has_torchs_dtypes_and_accuracy(
+    name, cudnn, lower, lowered_input, packed, monkeypatch
+):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
-    stock = nn.GRU(WIDTH, WIDTH, 2, bidirectional=True, device="cuda")
+    stock = getattr(nn, name)(WIDTH, WIDTH, 2, bidirectional=True, device="cuda")
     x = torch.randn(9, 4, WIDTH, device="cuda").bfloat16()
 
     def run(module, dtype):
@@ -45,7 +48,7 @@ def test_a_gru_under_autocast_has_torchs_dtypes_and_accuracy(cudnn, lower, lower
     dtype = lower if lowered_input else torch.float32
     with RecordCalls() as record:
         got = run(patched_copy(stock).cuda(), dtype)
-    assert record.count("gru_layer") == 2
+    assert record.count(f"{name.lower()}_layer") == 2
     unfused, exact = run(stock, dtype), run(stock.double(), torch.float64)
     assert [x.dtype for x in tree_leaves(got)] == [x.dtype for x in tree_leaves(unfused)]
     for ours, theirs, value in zip(got, unfused, exact, strict=True):

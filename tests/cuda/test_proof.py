@@ -17,15 +17,14 @@ from tests.nn.checks import patched_copy
 
 
 class Faulty(type(EMULATED)):
-    """The GRU's library, with a wrong tanh."""
+    """The GRU's library, with wrong float32 activations in thread blocks that only its second trial reaches."""
 
     def recipe(self, name, sources):
-        folder = _sources.CSRC / "cuda/gru"
-        wrong = (folder / "lanes.cuh").read_text().replace("return tanhf(x);", "return tanhf(x) * 0.9f;")
-        assert "0.9f" in wrong
-        stage = (folder / "stage.cu").read_text().replace('#include "cuda/gru/lanes.cuh"', wrong)
-        planted = cache.store_source("faulty_stage", ".cu", stage)
-        return super().recipe(name, tuple(planted if path.name == "stage.cu" else path for path in sources))
+        wrong = "#include <fusedops/detail/elementwise/activations.h>\n"
+        wrong += "#define evaluate (sizeof(T) == 4 && blockIdx.x >= 4 ? 0.9f : 1) * evaluate\n"
+        wrong += f"// {super().recipe(name, sources).ldflags}\n"  # the sound objects change with the headers
+        planted = cache.store_source("faulty_gru", ".cu", f'{wrong}#include "cuda/gru/gru.cu"\n')
+        return super().recipe(name, tuple(planted if path.name == "gru.cu" else path for path in sources))
 
 
 FAULTY = Faulty("faulty", *dataclasses.astuple(EMULATED)[1:])

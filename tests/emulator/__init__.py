@@ -15,7 +15,7 @@ import torch
 
 from fusedops.build import BuildError, cache, parts, toolchain
 from fusedops.build.recipe import INCLUDE_DIR
-from fusedops.ops._sources import AVX2, CSRC, CUDA, Backend, Gpu, runnable_cpu_backends
+from fusedops.ops._sources import _SHARED_CORES, AVX2, CSRC, CUDA, Backend, Gpu, runnable_cpu_backends
 
 HERE = Path(__file__).resolve().parent
 _TOOLKIT_HEADERS = tuple(INCLUDE_DIR / "fusedops/detail" / name for name in ("shared", "cuda", "elementwise"))
@@ -83,7 +83,12 @@ def _objects(kernel_sources):
     headers = sorted(HERE.glob("*/*.h"))
     objects = [runtime_object()]
     for source in kernel_sources:
-        folders = [*_TOOLKIT_HEADERS, source.parent, CSRC / "ops" / source.parent.name]
+        names = (source.parent.name, *_SHARED_CORES.get(source.parent.name, ()))
+        folders = [
+            *_TOOLKIT_HEADERS,
+            source.parent,
+            *(CSRC / side / name for name in names for side in ("cuda", "ops")),
+        ]
         inputs = [source, *headers, *sorted(path for folder in folders for path in folder.glob("*.*h"))]
         objects.append(_compile(f"{source.stem}.o", *_FLAGS, *_KERNEL_FLAGS, "-c", source, inputs=inputs))
     return objects

@@ -39,6 +39,14 @@ def test_train_esmfold_and_gru(capsys):
         assert patched == pytest.approx(stock, abs=1e-3) and patched[1] < 0.8 * patched[0]
 
 
+def test_train_tagger(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train_tagger.py", "--steps", "6"])
+    runpy.run_path(EXAMPLES / "train_tagger.py", run_name="__main__")
+    output = capsys.readouterr().out
+    stock, patched = (tuple(map(float, pair)) for pair in re.findall(r"loss ([\d.]+) -> ([\d.]+)", output))
+    assert "lstm: LSTM" in output and patched == pytest.approx(stock, abs=1e-3) and patched[1] < 0.95 * patched[0]
+
+
 def test_the_benchmark_checks_and_races_a_model(capsys):
     models.esmfold()
     from benchmarks.models import compare

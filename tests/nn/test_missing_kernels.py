@@ -97,7 +97,7 @@ def test_our_gru_runs_torchs_and_not_the_formula(use_formula):
 @pytest.fixture
 def gru_is_slower(monkeypatch):
     """As a wide one is on a GPU."""
-    monkeypatch.setattr("fusedops.nn.gru.recurrence_obstacle", lambda x, width: "cuDNN is faster")
+    monkeypatch.setattr("fusedops.nn._recurrent.recurrence_obstacle", lambda x, width: "cuDNN is faster")
     torch.compiler.reset()
     return models.torch_gru()
 

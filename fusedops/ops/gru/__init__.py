@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.ops._builtin import builtin
 from fusedops.ops._inference_tensors import savable
+from fusedops.ops._recurrent import promoted
 from fusedops.ops.gru import formula
 
 _ops = builtin("gru")
@@ -51,7 +52,7 @@ def gru(
     """
     tensors = savable((input, _host_lengths(lengths), weight, bias, h0))
     out = _ops.gru(*tensors, activation, gate_activation, is_reverse, origin_mode)
-    return _promoted(out, input, bias, h0)
+    return promoted(out, input, bias, h0)
 
 
 def gru_layer(
@@ -62,7 +63,7 @@ def gru_layer(
     `weights` holds weight_ih, weight_hh, bias_ih and bias_hh, then the same four for the reverse direction.
     """
     out, h_n = _ops.gru_layer(*savable((input, hx, *weights, batch_sizes)), reset_after)
-    return _promoted(out, input, hx), _promoted(h_n, input, hx)
+    return promoted(out, input, hx), promoted(h_n, input, hx)
 
 
 def _host_lengths(lengths: Sequence[int] | Tensor) -> Tensor:
@@ -78,11 +79,3 @@ def _host_lengths(lengths: Sequence[int] | Tensor) -> Tensor:
         if not -(2**63) <= length < 2**63:
             raise ValueError(f"gru: lengths must fit in 64 bits, got {length}")
     return torch.tensor(lengths, dtype=torch.int64, device="cpu")
-
-
-def _promoted(result: Tensor, *addends: Tensor | None) -> Tensor:
-    """Undo autocast where unfused code would: it lowers only the products, so a float32 addend keeps the state wide."""
-    for addend in addends:
-        if addend is not None and addend.dtype != result.dtype:
-            result = result.to(torch.promote_types(result.dtype, addend.dtype))
-    return result

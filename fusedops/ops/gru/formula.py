@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from fusedops.ops._recurrent import Direction, directions_of, formula
 from fusedops.ops.gru import onnx
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -36,16 +37,16 @@ def gru(
     gate_weight = weight.flatten()[: 2 * width * width].view(width, 2 * width)
     candidate_weight = weight.flatten()[2 * width * width :].view(width, width)
 
-    def cell(x: Tensor, h: Tensor) -> Tensor:
+    def cell(x: Tensor, h: Tensor) -> tuple[Tensor]:
         u, r = _ACTIVATIONS[gate_activation](x[:, : 2 * width] + h @ gate_weight).tensor_split(2, dim=1)
         c = _ACTIVATIONS[activation](x[:, 2 * width :] + (r * h) @ candidate_weight)
-        return u * h + (1 - u) * c if origin_mode else (1 - u) * h + u * c
+        return (u * h + (1 - u) * c if origin_mode else (1 - u) * h + u * c,)
 
     order, rows, batch_sizes = _by_time_step(lengths.tolist(), input.shape[0])
     packing = torch.tensor(rows, dtype=torch.int64, device=input.device)
     projected = input if bias is None else input + bias
     first = input.new_zeros(len(order), width) if h0 is None else h0[order]
-    out, _ = _scan(cell, projected[packing], batch_sizes, first, is_reverse)
+    out, _ = formula.scan(cell, projected[packing], batch_sizes, [first], is_reverse)
     return out[packing.argsort()]
 
 
@@ -62,33 +63,27 @@ def gru_layer(
     bias_hh_reverse: Tensor | None = None,
     batch_sizes: Tensor | None = None,
     reset_after: bool = True,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
+    reverse = weight_ih_reverse, weight_hh_reverse, bias_ih_reverse, bias_hh_reverse
+    directions = directions_of((weight_ih, weight_hh, bias_ih, bias_hh), reverse)
     if torch.onnx.is_in_onnx_export():
-        reverse_weights = weight_ih_reverse, weight_hh_reverse, bias_ih_reverse, bias_hh_reverse
-        weights = [weight_ih, weight_hh, bias_ih, bias_hh, *reverse_weights]
-        return onnx.gru_layer(input, hx, weights, batch_sizes, reset_after)
-    linear = torch.nn.functional.linear
-    directions, sequences, width = hx.shape
-    sizes = [sequences] * input.shape[0] if batch_sizes is None else batch_sizes.tolist()
+        return onnx.gru_layer(input, hx, directions, batch_sizes, reset_after)
+    linear, width = torch.nn.functional.linear, hx.shape[2]
 
-    def walk(w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, reverse: bool) -> tuple[Tensor, ...]:
-        w_gates, w_candidate = w_hh.split(2 * width)
-        b_gates, b_candidate = (None, None) if b_hh is None else b_hh.split(2 * width)
+    def make_cell(direction: Direction) -> Callable[..., tuple[Tensor]]:
+        w_gates, w_candidate = direction.weight_hh.split(2 * width)
+        b_gates, b_candidate = (None, None) if direction.bias_hh is None else direction.bias_hh.split(2 * width)
 
-        def cell(x: Tensor, h: Tensor) -> Tensor:
+        def cell(x: Tensor, h: Tensor) -> tuple[Tensor]:
             r, z = torch.sigmoid(x[:, : 2 * width] + linear(h, w_gates, b_gates)).tensor_split(2, dim=1)
             recurrent = (
                 r * linear(h, w_candidate, b_candidate) if reset_after else linear(r * h, w_candidate, b_candidate)
             )
-            return z * h + (1 - z) * torch.tanh(x[:, 2 * width :] + recurrent)
+            return (z * h + (1 - z) * torch.tanh(x[:, 2 * width :] + recurrent),)
 
-        return _scan(cell, linear(input.flatten(0, -2), w_ih, b_ih), sizes, hx[int(reverse)], reverse)
+        return cell
 
-    walks = [walk(weight_ih, weight_hh, bias_ih, bias_hh, reverse=False)]
-    if weight_ih_reverse is not None and weight_hh_reverse is not None:
-        walks.append(walk(weight_ih_reverse, weight_hh_reverse, bias_ih_reverse, bias_hh_reverse, reverse=True))
-    outs, lasts = zip(*walks, strict=True)
-    return torch.cat(outs, dim=1).view(*input.shape[:-1], directions * width), torch.stack(lasts)
+    return formula.layer(make_cell, input, [hx], directions, batch_sizes)
 
 
 def _by_time_step(lengths: list[int], total: int) -> tuple[list[int], list[int], list[int]]:
@@ -102,15 +97,3 @@ def _by_time_step(lengths: list[int], total: int) -> tuple[list[int], list[int],
         for t in range(lengths[n]):
             steps[t].append(starts[n] + t)
     return order, [row for step in steps for row in step], [len(step) for step in steps]
-
-
-def _scan(
-    cell: Callable[[Tensor, Tensor], Tensor], packed: Tensor, batch_sizes: list[int], state: Tensor, reverse: bool
-) -> tuple[Tensor, Tensor]:
-    """Apply `cell` along time-major rows. Step t advances the first `batch_sizes[t]` states and leaves the rest."""
-    steps = packed.split(batch_sizes or [0])  # with no rows, one empty step keeps the result tied to every input
-    outs = []
-    for x in reversed(steps) if reverse else steps:
-        outs.append(cell(x, state[: x.shape[0]]))
-        state = torch.cat([outs[-1], state[x.shape[0] :]])
-    return torch.cat(outs[::-1] if reverse else outs), state

@@ -1,24 +1,27 @@
 """Sample calls of the GRU's ops."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from fusedops.ops._recurrent.samples import TorchLayer, layer
 from fusedops.ops._trial import Normal, Trial
 from fusedops.ops.gru import formula
+
+_layer = functools.partial(layer, "gru_layer", formula.gru_layer, blocks=3)
 
 
 def small() -> Iterator[Trial]:
     yield gru([2, 0, 4, 3], 40)
     yield gru([2, 0, 4, 3], 520)
-    yield gru_layer(6, 7, 10, 40)
+    yield _layer(steps=6, batch=7, features=10, width=40)
 
 
 def races(scale: int) -> Iterator[tuple[Trial, Callable[..., Any]]]:
     yield gru(list(range(18, 50)), 128), formula.gru
-    yield gru_layer(64, 32, 128, 128), _TorchLayer(128, 128, bidirectional=True)
+    yield _layer(steps=64, batch=32, features=128, width=128), TorchLayer(torch.nn.GRU, 128)
 
 
 def gru(lengths: list[int], width: int) -> Trial:
@@ -31,20 +34,3 @@ def gru(lengths: list[int], width: int) -> Trial:
         "h0": randn(len(lengths), width),
     }
     return Trial("gru", f"{len(lengths)} sequences, width {width}", formula.gru, arguments, on_host=("lengths",))
-
-
-def gru_layer(steps: int, batch: int, features: int, width: int) -> Trial:
-    randn = Normal()
-    arguments = {"input": randn(steps, batch, features), "hx": randn(2, batch, width)}
-    for way in ("", "_reverse"):
-        arguments[f"weight_ih{way}"] = randn(3 * width, features, fan_in=features)
-        arguments[f"weight_hh{way}"] = randn(3 * width, width, fan_in=width)
-        arguments |= {f"bias_ih{way}": randn(3 * width), f"bias_hh{way}": randn(3 * width)}
-    return Trial("gru_layer", f"{steps} steps both ways, batch {batch}, width {width}", formula.gru_layer, arguments)
-
-
-class _TorchLayer(torch.nn.GRU):
-    """With parameters of its own, which it lays out for cuDNN."""
-
-    def forward(self, input: Tensor, hx: Tensor, **_: Tensor) -> Any:  # type: ignore[override]
-        return super().forward(input, hx)

@@ -1,0 +1,4 @@
+#include "cuda/recurrent/kernels.cuh"
+#include "ops/lstm/cell.h"
+
+template class fusedops::recurrent::KernelsOf<fusedops::lstm::Cell>;

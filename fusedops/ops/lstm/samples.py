@@ -1,0 +1,23 @@
+"""Sample calls of the LSTM's op."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fusedops.ops._recurrent.samples import TorchLayer, layer
+from fusedops.ops._trial import Trial
+from fusedops.ops.lstm import formula
+
+_layer = functools.partial(layer, "lstm_layer", formula.lstm_layer, blocks=4)
+
+
+def small() -> Iterator[Trial]:
+    yield _layer(steps=6, batch=7, features=10, width=40)
+    yield _layer(steps=4, batch=3, features=10, width=40, projection=20)
+    yield _layer(steps=2, batch=2, features=10, width=520, projection=8)
+
+
+def races(scale: int) -> Iterator[tuple[Trial, Callable[..., Any]]]:
+    yield _layer(steps=64, batch=32, features=128, width=128), TorchLayer(torch.nn.LSTM, 128)
