@@ -11,12 +11,15 @@ from fusedops.ops.gate_attention import fused_gate_attention
 from fusedops.ops.gated_feedforward import fused_gated_feedforward
 from fusedops.ops.gru import gru
 from fusedops.patching import patch, unpatch
+from fusedops.patching.comparing import compare
+from fusedops.patching.registering import register_block
 
 __all__ = [
     "BuildError",
     "DeclarationError",
     "__version__",
     "build",
+    "compare",
     "composite",
     "define",
     "fused_feedforward",
@@ -29,6 +32,7 @@ __all__ = [
     "meta",
     "nn",
     "patch",
+    "register_block",
     "testing",
     "unpatch",
 ]

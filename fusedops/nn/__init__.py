@@ -3,6 +3,7 @@
 from fusedops.nn import functional
 from fusedops.nn.feedforward import FeedForward
 from fusedops.nn.gate_attention import GateAttention
+from fusedops.nn.gated_feedforward import GatedFeedForward
 from fusedops.nn.gru import GRU
 from fusedops.nn.lstm import LSTM
 from fusedops.nn.rnn import RNN
@@ -14,6 +15,7 @@ __all__ = [
     "RNN",
     "FeedForward",
     "GateAttention",
+    "GatedFeedForward",
     "TransformerDecoderLayer",
     "TransformerEncoderLayer",
     "functional",

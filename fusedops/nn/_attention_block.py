@@ -170,7 +170,6 @@ class AttentionBlock:
     heads: str = "no_heads"
     # Protenix's token attention takes one bias by this name, which may lack the heads' axis, in place of `biases`.
     single_bias: str | None = None
-    method: str = "forward"
 
     def obstacle(self, module: nn.Module) -> str | None:
         linears = linears_of(module)
@@ -180,7 +179,7 @@ class AttentionBlock:
         """Stands in for `original`, the module's own method."""
         if wants_stock_code(patched=True):
             return original(module, *args, **kwargs)
-        code = original.__code__
+        code = getattr(original, "__wrapped__", original).__code__
         options = {**dict(zip(code.co_varnames[1 : code.co_argcount], args, strict=False)), **kwargs}
         linears, q_x, kv_x = linears_of(module), options.pop("q_x", None), options.pop("kv_x", None)
         obstacle = self._module_obstacle(module, linears, in_call=True) or call_obstacle(q_x)

@@ -30,16 +30,23 @@ def definer(module: Any, method: str = "forward") -> str:
     function = getattr(cls, method, None)
     if function is None:
         return ""
-    if method in module.__dict__:
-        # accelerate leaves the class's own method there when its hook is removed.
-        bound = module.__dict__[method]
-        if getattr(bound, "__func__", None) is not function or getattr(bound, "__self__", None) is not module:
-            return ""
+    if method in module.__dict__ and _is_replaced(module, method):
+        return ""
+    function = getattr(getattr(cls, STOCK_CLASS, cls), method) if STOCK_CLASS in cls.__dict__ else function
     return _class_definer(cls, method, function) if is_dynamo_compiling() else _cached_definer(cls, method, function)
+
+
+def _is_replaced(module: Any, method: str) -> bool:
+    """Of a method that is in the instance's dictionary. accelerate leaves the class's own there after its hook."""
+    bound, own = module.__dict__[method], getattr(type(module), method)
+    return getattr(bound, "__func__", None) is not own or getattr(bound, "__self__", None) is not module
 
 
 def _class_definer(cls: type, method: str, function: Any) -> str:
     for base in cls.__mro__:
+        if method in base.__dict__ and STOCK_CLASS in base.__dict__:
+            stock = getattr(base, STOCK_CLASS)  # a patch leaves what a method computes as it was
+            return _class_definer(stock, method, getattr(stock, method))
         if method in base.__dict__:
             is_own = getattr(function, "__module__", None) == base.__module__ and not hasattr(function, "__wrapped__")
             return f"{base.__module__}.{base.__name__}" if is_own else ""
@@ -74,6 +81,13 @@ def child_obstacle(path: str, child: Any, stock: Container[str]) -> str | None:
         if isinstance(child, nn.Module) and "forward" in child.__dict__:
             return f"`{path}` has had its forward replaced"
         return f"`{path}` is a {type(child).__module__}.{type(child).__name__}, whose forward is not known"
+    return hook_obstacle(path, child)
+
+
+def hook_obstacle(path: str, child: Any) -> str | None:
+    """Whether a call of `child` does more than its class's `forward`."""
+    if "forward" in child.__dict__ and _is_replaced(child, "forward"):
+        return f"`{path}` has had its forward replaced"
     if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
         return f"`{path}` has hooks"
     if "parametrizations" in child._modules:

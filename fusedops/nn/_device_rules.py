@@ -39,11 +39,16 @@ def vendor_flag_obstacle(x: Tensor, flag: str | None) -> str | None:
     return f"`{flag}` asks for another library's kernel" if x.is_cuda and flag else None
 
 
-def device_obstacle(operator: str, x: Tensor, dtype: torch.dtype, *, patched: bool, load: bool) -> str | None:
-    """Why `operator` cannot run in `dtype` on the device of `x`. Only with `load` is anything compiled to find out."""
-    needs_kernels = not x.is_meta and type(x).__name__ not in ("FakeTensor", "FunctionalTensor")
+def device_obstacle(operator: str | None, x: Tensor, dtype: torch.dtype, *, patched: bool, load: bool) -> str | None:
+    """Why `operator` cannot run in `dtype` on the device of `x`. Only with `load` is anything compiled to find out.
+
+    None is for any operator, and leaves its build out of account.
+    """
+    needs_kernels = (
+        operator is not None and not x.is_meta and type(x).__name__ not in ("FakeTensor", "FunctionalTensor")
+    )
     # One of our own layers lets its operator raise the error of a failed build.
-    return _device_obstacle(operator, x.device, dtype, patched, patched and needs_kernels, load)
+    return _device_obstacle(operator or "", x.device, dtype, patched, patched and needs_kernels, load)
 
 
 @traced_as_constant

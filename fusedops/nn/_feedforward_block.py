@@ -1,7 +1,7 @@
 """Runs a module's feed-forward children as one fused operator."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,9 +24,10 @@ from fusedops.nn._bypass import (
 from fusedops.nn._device_rules import device_obstacle
 from fusedops.nn._tools import wants_stock_code
 from fusedops.nn._unfused_calls import forget_unfused, note_unfused
+from fusedops.ops.dropout import dropout
 from fusedops.ops.feedforward import fused_feedforward
+from fusedops.ops.gated_feedforward import fused_gated_feedforward
 
-SEQUENTIAL = "torch.nn.modules.container.Sequential"
 _LINEARS = (LINEAR, "transformers.pytorch_utils.Conv1D")
 _DROPOUTS = ("torch.nn.modules.dropout.Dropout", "torch.nn.modules.linear.Identity")
 _NORMS = ("torch.nn.modules.normalization.LayerNorm",)
@@ -45,81 +46,104 @@ _ACTIVATION_MODULES = {
 
 @dataclass
 class FeedForwardBlock:
-    """Where a module keeps each part of `fused_feedforward`'s formula, as dotted paths."""
+    """Where a module keeps each part of the formula of `fused_feedforward` or its gated kin, as dotted paths."""
 
     linear1: str
     linear2: str
-    activation: str | None  # None: the code calls the erf form of gelu itself
-    dropout1: str | None = None
-    dropout2: str | None = None
+    activation: str | None  # None: it is `activation_name`
+    dropout1: str | float | None = None  # a number is the rate itself
+    dropout2: str | float | None = None
     norm: str | None = None
     norm_first: bool = False
     add_residual: bool = False
-    containers: Mapping[str, str] = field(default_factory=dict)  # modules around the parts, and the class of each
-    method: str = "forward"  # takes x alone, and computes the formula
-    _paths: tuple[tuple[str, tuple[str, ...]], ...] = field(init=False)
+    activation_name: str = ""
+    up: str | None = None  # the layer whose result the activation gates
+    gate_half: int | None = None  # or else which half of `linear1` gates the other
+    paths: tuple[str, ...] = field(init=False)
+    _names: tuple[tuple[str, tuple[str, ...]], ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        paths = (*self.containers, self.linear1, self.linear2, self.activation, self.dropout1, self.dropout2, self.norm)
-        self._paths = tuple((path, tuple(path.split("."))) for path in paths if path)
+        parts = self.linear1, self.up, self.linear2, self.activation, self.dropout1, self.dropout2, self.norm
+        self.paths = tuple(part for part in parts if isinstance(part, str))
+        self._names = tuple((path, tuple(path.split("."))) for path in self.paths)
+
+    @property
+    def operator(self) -> str:
+        return "feedforward" if self.up is None and self.gate_half is None else "gated_feedforward"
 
     def obstacle(self, module: nn.Module) -> str | None:
         parts = self._parts(module)
         if obstacle := self._obstacle(parts, in_call=False):
             return obstacle
         weight = weight_and_bias(parts[self.linear1])[0]
-        return device_obstacle("feedforward", weight, weight.dtype, patched=is_patched(module), load=False)
+        return device_obstacle(self.operator, weight, weight.dtype, patched=is_patched(module), load=False)
 
-    def run(self, module: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        """Stands in for `original`, the module's own method."""
-        inputs, patched = (*args, *kwargs.values()), is_patched(module)
-        if len(inputs) != 1 or wants_stock_code(patched):
-            return original(module, *args, **kwargs)
-        x, parts = inputs[0], self._parts(module)
+    def run(
+        self,
+        module: nn.Module,
+        original: Callable[..., Tensor],
+        x: Any,
+        own_obstacle: Callable[[Any], str | None] | None = None,
+        process_group: Any = None,
+    ) -> Tensor:
+        """Stands in for `original`, the module's own method. `own_obstacle` is as for `note_unfused`."""
+        patched = is_patched(module)
+        if wants_stock_code(patched):
+            return original(module, x)
+        parts = self._parts(module)
         if obstacle := self._obstacle(parts, in_call=True) or self._call_obstacle(parts, x, patched):
-            out = original(module, *args, **kwargs)
-            note_unfused(module, obstacle, self.obstacle)
+            out = original(module, x)
+            note_unfused(module, obstacle, own_obstacle or self.obstacle)
             return out
         forget_unfused(module)
+        fused = self._plain if self.operator == "feedforward" else self._gated
         if not x.is_nested:
-            return self._fused(parts, x)
+            return fused(parts, x, process_group)
         sequences = x.unbind()
-        rows = self._fused(parts, torch.cat(sequences))
+        rows = fused(parts, torch.cat(sequences), process_group)
         return torch.nested.as_nested_tensor(list(rows.split([len(sequence) for sequence in sequences])))
 
-    def _parts(self, module: nn.Module) -> dict[str, Any]:
-        return {path: find(module, names) for path, names in self._paths}
+    def _parts(self, module: nn.Module) -> dict[Any, Any]:
+        return {path: find(module, names) for path, names in self._names}
 
-    def _obstacle(self, parts: dict[str, Any], in_call: bool) -> str | None:
-        for path, stock in self.containers.items():
-            if obstacle := child_obstacle(path, parts[path], (stock,)):
-                return obstacle
-            if stock == SEQUENTIAL and any(f"{path}.{name}" not in parts for name in parts[path]._modules):
-                return f"`{path}` has layers that are not known"
-        for weighted, kinds in ((self.linear1, _LINEARS), (self.linear2, _LINEARS), (self.norm, _NORMS)):
+    def _obstacle(self, parts: dict[Any, Any], in_call: bool) -> str | None:
+        for weighted, kinds in (
+            (self.linear1, _LINEARS),
+            (self.up, _LINEARS),
+            (self.linear2, _LINEARS),
+            (self.norm, _NORMS),
+        ):
             if weighted and (
                 obstacle := child_obstacle(weighted, parts[weighted], kinds)
                 or weights_obstacle(weighted, parts[weighted], in_call)
             ):
                 return obstacle
-        for dropout in (self.dropout1, self.dropout2):
-            if dropout and (obstacle := _dropout_obstacle(dropout, parts[dropout])):
+        for source in (self.dropout1, self.dropout2):
+            if isinstance(source, str) and (obstacle := _dropout_obstacle(source, parts[source])):
                 return obstacle
         if self.activation and (obstacle := _activation_obstacle(self.activation, parts[self.activation])):
             return obstacle
         if self.norm and (obstacle := _norm_obstacle(self.norm, parts[self.norm])):
             return obstacle
-        if _widths(parts[self.linear1])[0] != _widths(parts[self.linear2])[1]:
+        first = _widths(parts[self.linear1])
+        if self.operator == "feedforward" and first[0] != _widths(parts[self.linear2])[1]:
             return f"`{self.linear2}` does not return to the width of the input"
+        if self.up and _widths(parts[self.up]) != first:
+            return f"`{self.up}` and `{self.linear1}` differ in shape"
         return global_hook_obstacle()
 
-    def _call_obstacle(self, parts: dict[str, Any], x: Any, patched: bool) -> str | None:
-        linear = parts[self.linear1]
-        if obstacle := call_obstacle(x) or dtype_obstacle(x, weight_and_bias(linear)[0]):
+    def _call_obstacle(self, parts: dict[Any, Any], x: Any, patched: bool) -> str | None:
+        if obstacle := call_obstacle(x):
             return obstacle
-        return device_obstacle("feedforward", x, x.dtype, patched=patched, load=True)
+        for path in (self.linear1, self.up, self.linear2):
+            if path and (obstacle := dtype_obstacle(x, weight_and_bias(parts[path])[0])):
+                return obstacle
+        return device_obstacle(self.operator, x, x.dtype, patched=patched, load=True)
 
-    def _fused(self, parts: dict[str, Any], x: Tensor) -> Tensor:
+    def _activation(self, parts: dict[Any, Any]) -> str:
+        return _activation_name(parts[self.activation]) if self.activation else self.activation_name
+
+    def _plain(self, parts: dict[Any, Any], x: Tensor, process_group: Any) -> Tensor:
         weight1, bias1 = _in_by_out(parts[self.linear1])
         weight2, bias2 = _in_by_out(parts[self.linear2])
         norm = parts[self.norm] if self.norm else None
@@ -134,15 +158,44 @@ class FeedForwardBlock:
             ln1_bias=shift,
             ln2_scale=scale,
             ln2_bias=shift,
-            dropout1_rate=_rate(parts[self.dropout1]) if self.dropout1 else 0.0,
-            dropout2_rate=_rate(parts[self.dropout2]) if self.dropout2 else 0.0,
-            activation=_activation_name(parts[self.activation]) if self.activation else "gelu",
+            dropout1_rate=_rate(parts, self.dropout1),
+            dropout2_rate=_rate(parts, self.dropout2),
+            activation=self._activation(parts),
             ln1_epsilon=epsilon,
             ln2_epsilon=epsilon,
             pre_layer_norm=self.norm_first,
             layer_norm=norm is not None,
             add_residual=self.add_residual,
+            process_group=process_group,
         )
+
+    def _gated(self, parts: dict[Any, Any], x: Tensor, process_group: Any) -> Tensor:
+        """The operator ends with its last product, so the rest of the formula surrounds it."""
+        gate, down = _in_by_out(parts[self.linear1]), _in_by_out(parts[self.linear2])
+        if self.gate_half is None:
+            up = _in_by_out(parts[self.up])
+        else:
+            # Split in the layout of the parameter, which its gradient then has too.
+            weights = [half.t() for half in gate[0].t().chunk(2)]
+            halves = list(zip(weights, (None, None) if gate[1] is None else gate[1].chunk(2), strict=True))
+            gate, up = halves[self.gate_half], halves[1 - self.gate_half]
+        y = fused_gated_feedforward(
+            parts[self.norm](x) if self.norm and self.norm_first else x,
+            gate[0],
+            up[0],
+            down[0],
+            gate[1],
+            up[1],
+            down[1],
+            activation=self._activation(parts),
+            dropout_rate=_rate(parts, self.dropout1),
+            process_group=process_group,
+        )
+        if rate := _rate(parts, self.dropout2):
+            unavailable = device_obstacle("dropout", y, y.dtype, patched=True, load=y.is_cpu)
+            y = F.dropout(y, rate) if unavailable else dropout(y, rate)
+        z = x + y if self.add_residual else y
+        return parts[self.norm](z) if self.norm and not self.norm_first else z
 
 
 def _in_by_out(linear: Any) -> tuple[Tensor, Tensor | None]:
@@ -154,8 +207,11 @@ def _widths(linear: Any) -> tuple[int, int]:
     return (linear.in_features, linear.out_features) if isinstance(linear, nn.Linear) else (linear.nx, linear.nf)
 
 
-def _rate(dropout: nn.Module) -> float:
-    return float(dropout.p) if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+def _rate(parts: dict[Any, Any], source: str | float | None) -> float:
+    if not isinstance(source, str):
+        return source or 0.0
+    layer = parts[source]
+    return float(layer.p) if isinstance(layer, nn.Dropout) and layer.training else 0.0
 
 
 def _is_number(value: Any) -> bool:
@@ -165,10 +221,10 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (float, int, numbers.Real))
 
 
-def _dropout_obstacle(path: str, dropout: Any) -> str | None:
-    if obstacle := child_obstacle(path, dropout, _DROPOUTS):
+def _dropout_obstacle(path: str, layer: Any) -> str | None:
+    if obstacle := child_obstacle(path, layer, _DROPOUTS):
         return obstacle
-    if isinstance(dropout, nn.Dropout) and not (_is_number(dropout.p) and 0 <= dropout.p <= 1):
+    if isinstance(layer, nn.Dropout) and not (_is_number(layer.p) and 0 <= layer.p <= 1):
         return f"`{path}.p` is not a plain number from 0 to 1"
     return None
 

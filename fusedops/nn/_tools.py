@@ -43,6 +43,16 @@ def tool_obstacle() -> str | None:
     return None
 
 
+def is_being_compiled() -> bool:
+    """Also between two graphs, where Dynamo would take up the next function that is called."""
+    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def is_inference() -> bool:
+    """Whether no backward pass can follow. Reentrant checkpointing turns gradients off too, but in both modes."""
+    return not torch.is_grad_enabled() and (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def needs_whole_graph() -> bool:
     """Whether torch.export or `torch.compile(fullgraph=True)` is tracing."""
     # torch 2.11's Dynamo takes `is_exporting` to be always true. A strict export forbids breaks too.

@@ -6,10 +6,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fusedops.nn._feedforward_block import FeedForwardBlock
+from fusedops.nn._shards import Uncopied, keep_own_shard, seeded, summed
 from fusedops.nn._tools import refuse_script
+from fusedops.ops._dropout import draw_seeds
+from fusedops.ops._sharding import Share
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -23,6 +27,12 @@ _BLOCKS = {
 }
 
 
+def _activation_layer(owner: str, activation: str | Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    if not callable(activation) and activation not in list(_ACTIVATIONS):
+        raise ValueError(f"{owner}: activation must be callable or one of {list(_ACTIVATIONS)}, got {activation!r}")
+    return _ACTIVATIONS[activation]() if isinstance(activation, str) else activation
+
+
 class FeedForward(nn.Module):
     """The second half of `torch.nn.TransformerEncoderLayer`, with its arguments and its names for the children::
 
@@ -33,7 +43,12 @@ class FeedForward(nn.Module):
         activation: "relu", "gelu", "gelu_tanh" or "silu", or a function or module. Only those four are fused.
         layer_norm: False leaves out `norm2`.
         add_residual: False leaves out `x +`.
+        activation_dropout: the rate of `dropout`, which follows the activation. By default it is that of `dropout2`.
+        process_group: the ranks among which `dim_feedforward` is divided. Each holds its part of `linear1` and of
+            `linear2.weight`, passes the same input, and gets the same result.
     """
+
+    _group: Uncopied | None = None  # older pickles lack it
 
     def __init__(
         self,
@@ -49,24 +64,28 @@ class FeedForward(nn.Module):
         *,
         layer_norm: bool = True,
         add_residual: bool = True,
+        activation_dropout: float | None = None,
+        process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if not callable(activation) and activation not in list(_ACTIVATIONS):
-            raise ValueError(
-                f"FeedForward: activation must be callable or one of {list(_ACTIVATIONS)}, got {activation!r}"
-            )
         super().__init__()
         options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         self.linear1 = nn.Linear(d_model, dim_feedforward, **options)
-        self.activation = _ACTIVATIONS[activation]() if isinstance(activation, str) else activation
-        self.dropout = nn.Dropout(dropout)
+        self.activation = _activation_layer("FeedForward", activation)
+        self.dropout = nn.Dropout(dropout if activation_dropout is None else activation_dropout)
         self.linear2 = nn.Linear(dim_feedforward, d_model, **options)
         self.dropout2 = nn.Dropout(dropout)
         self.norm2 = nn.LayerNorm(d_model, layer_norm_eps, **options) if layer_norm else None
         self.norm_first = norm_first
         self.add_residual = add_residual
+        if process_group is not None:
+            self._group = keep_own_shard("FeedForward", [self.linear1], self.linear2, process_group)
+
+    @property
+    def process_group(self) -> "dist.ProcessGroup | None":
+        return None if self._group is None else self._group.group
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._block().run(self, type(self)._unfused, x)
+        return self._block().run(self, type(self)._unfused, x, process_group=self.process_group)
 
     def _block(self) -> FeedForwardBlock:
         return _BLOCKS[None if self.norm2 is None else "norm2", bool(self.norm_first), bool(self.add_residual)]
@@ -76,9 +95,24 @@ class FeedForward(nn.Module):
 
     def _unfused(self, x: Tensor) -> Tensor:
         a = self.norm2(x) if self.norm2 is not None and self.norm_first else x
-        y = self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(a)))))
+        if self.process_group is None:
+            y = self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(a)))))
+        else:
+            y = self._unfused_shard(a, self.process_group)
         z = x + y if self.add_residual else y
         return self.norm2(z) if self.norm2 is not None and not self.norm_first else z
+
+    def _unfused_shard(self, a: Tensor, group: "dist.ProcessGroup") -> Tensor:
+        """As in the operator, the first mask differs between the ranks, and the second is rank 0's."""
+        seeds = draw_seeds(2, a.device)
+        dist.broadcast(seeds, group=group, group_src=0)
+        first_seed, second_seed = seeds.tolist()
+        hidden = self.activation(self.linear1(Share.apply(a, group)))
+        with seeded(a.device, first_seed + group.rank()):
+            hidden = self.dropout(hidden)
+        y = summed(self.linear2, hidden, group)
+        with seeded(a.device, second_seed):
+            return self.dropout2(y)
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_script(self, patched=False)

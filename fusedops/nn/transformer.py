@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from fusedops.nn._bypass import definer
 from fusedops.nn._device_rules import device_obstacle
 from fusedops.nn._feedforward_block import FeedForwardBlock
+from fusedops.nn._size_rules import TOO_SMALL, is_small_inference
 from fusedops.nn._tools import call_as_fx_leaf, is_fx_leaf, refuse_script, wants_stock_code
-from fusedops.nn._unfused_calls import note_unfused
+from fusedops.nn._unfused_calls import note_left_alone, note_unfused
 
 ENCODER_LAYER = "torch.nn.modules.transformer.TransformerEncoderLayer"
 DECODER_LAYER = "torch.nn.modules.transformer.TransformerDecoderLayer"
 
+_NO_MASKS = (None, None, False)
 _BLOCKS = {
     (is_decoder, norm_first): FeedForwardBlock("linear1", "linear2", "activation", "dropout", *last, norm_first, True)
     for is_decoder, last in ((False, ("dropout2", "norm2")), (True, ("dropout3", "norm3")))
@@ -38,12 +40,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     ) -> Tensor:
         if is_fx_leaf(self, src):
             return call_as_fx_leaf(self, src, src_mask, src_key_padding_mask, is_causal)
-        src_mask, src_key_padding_mask = _additive(src_mask, src), _additive(src_key_padding_mask, src)
-        if self.norm_first:
-            x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal=is_causal)
-        else:
-            x = self.norm1(src + self._sa_block(src, src_mask, src_key_padding_mask, is_causal=is_causal))
-        return _feedforward_half(self, x)
+        return _feedforward_half(self, encoder_attention(self, src, src_mask, src_key_padding_mask, is_causal))
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_script(self, patched=False)
@@ -67,14 +64,8 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
             masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
             return call_as_fx_leaf(self, tgt, memory, *masks, tgt_is_causal, memory_is_causal)
         own = (tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        cross = (memory, memory_mask, memory_key_padding_mask, memory_is_causal)
-        if self.norm_first:
-            x = tgt + self._sa_block(self.norm1(tgt), *own)
-            x = x + self._mha_block(self.norm2(x), *cross)
-        else:
-            x = self.norm1(tgt + self._sa_block(tgt, *own))
-            x = self.norm2(x + self._mha_block(x, *cross))
-        return _feedforward_half(self, x)
+        cross = (memory_mask, memory_key_padding_mask, memory_is_causal)
+        return _feedforward_half(self, decoder_attention(self, tgt, memory, own, cross))
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_script(self, patched=False)
@@ -86,7 +77,6 @@ class TorchLayerBlock:
 
     forward: Callable[..., Tensor]
     input: str  # the name of its first argument
-    method: str = "forward"
 
     def obstacle(self, module: nn.Module) -> str | None:
         return _obstacle(module)
@@ -96,11 +86,33 @@ class TorchLayerBlock:
         x = args[0] if args else kwargs.get(self.input)
         if not isinstance(x, Tensor) or wants_stock_code(patched=True):
             return original(module, *args, **kwargs)
+        if is_small_inference(module, x, "torch_layer"):
+            note_left_alone(module, TOO_SMALL)
+            return original(module, *args, **kwargs)
         if obstacle := device_obstacle("feedforward", x, x.dtype, patched=True, load=True):
             out = original(module, *args, **kwargs)
             note_unfused(module, obstacle, _obstacle)
             return out
         return self.forward(module, *args, **kwargs)
+
+
+def encoder_attention(
+    layer: Any, src: Tensor, mask: Tensor | None = None, padding: Tensor | None = None, is_causal: bool = False
+) -> Tensor:
+    """All of the layer that comes before its feed-forward half."""
+    mask, padding = _additive(mask, src), _additive(padding, src)
+    if layer.norm_first:
+        return src + layer._sa_block(layer.norm1(src), mask, padding, is_causal=is_causal)
+    return layer.norm1(src + layer._sa_block(src, mask, padding, is_causal=is_causal))
+
+
+def decoder_attention(layer: Any, tgt: Tensor, memory: Tensor, own: Any = _NO_MASKS, cross: Any = _NO_MASKS) -> Tensor:
+    """`own` and `cross` are the mask, the padding mask and the causal flag of each attention."""
+    if layer.norm_first:
+        x = tgt + layer._sa_block(layer.norm1(tgt), *own)
+        return x + layer._mha_block(layer.norm2(x), memory, *cross)
+    x = layer.norm1(tgt + layer._sa_block(tgt, *own))
+    return layer.norm2(x + layer._mha_block(x, memory, *cross))
 
 
 def _additive(mask: Tensor | None, src: Tensor) -> Tensor | None:

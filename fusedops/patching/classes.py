@@ -1,4 +1,4 @@
-"""A block is patched by a change of its class, to a subclass of the same name that overrides one method.
+"""A block is patched by a change of its class, to a subclass of the same name that overrides a few methods.
 
 A method stored on the instance would instead tie copies and `nn.DataParallel`'s replicas to the first module, in a
 reference cycle.
@@ -6,42 +6,128 @@ reference cycle.
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from fusedops.nn._bypass import STOCK_CLASS
-from fusedops.nn._tools import refuse_script
-from fusedops.patching.known_blocks import KNOWN_BLOCKS, known_name
+from fusedops.nn._tools import is_being_compiled, refuse_script
+from fusedops.nn._unfused_calls import watchers
+from fusedops.patching import logits
+from fusedops.patching.finding import block_of, prepare, redirected_methods
+from fusedops.patching.redirecting import redirected
+
+PATCH = "_fusedops_patch"  # on a patched class: the arguments that made it
+
+# What release 0.1.0 replaced, in the first of these that a class had.
+_FIRST_RELEASES_METHODS = ("feed_forward_chunk", "ff_chunk", "forward")
+
+
+def patched_class(stock: type, blocks: tuple[str, ...] = (), attributes: tuple[str, ...] = ()) -> type:
+    """`blocks` names the methods that are fused whole, and `attributes` those that hold a function to redirect."""
+    return _patched_class(stock, blocks, attributes)
 
 
 @functools.cache
-def patched_class(stock: type) -> type:
-    block = KNOWN_BLOCKS[str(known_name(stock))]
-    original = getattr(stock, block.method)
-
-    @functools.wraps(original)
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        return block.run(self, original, *args, **kwargs)
-
+def _patched_class(stock: Any, blocks: tuple[str, ...], attributes: tuple[str, ...]) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_patched, (stock,), self.__getstate__()
+        return _new_patched, (stock, blocks, attributes), self.__getstate__()
+
+    def set_state(self: nn.Module, state: Any) -> None:
+        stock.__setstate__(self, state)
+        prepare(self, blocks)
 
     def prepare_scriptable(self: nn.Module) -> None:
         refuse_script(self, patched=True)
 
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    methods = {block.method: method, "__reduce_ex__": reduce, "__prepare_scriptable__": prepare_scriptable}
-    return type(stock.__name__, (stock,), {**names, **methods, STOCK_CLASS: stock})
+    # `forward` is where the logits are deferred, whichever method or child then takes the loss.
+    calling = redirected_methods(stock, attributes) | (set() if blocks else {"forward"})
+    return type(
+        stock.__name__,
+        (stock,),
+        {
+            **{name: _method(stock, name, name in blocks, name in calling) for name in (*blocks, *calling)},
+            **{name: _redirecting_property(stock, name) for name in attributes},
+            "__module__": stock.__module__,
+            "__qualname__": stock.__qualname__,
+            "__doc__": stock.__doc__,
+            "__reduce_ex__": reduce,
+            "__setstate__": set_state,
+            "__prepare_scriptable__": prepare_scriptable,
+            STOCK_CLASS: stock,
+            PATCH: (stock, blocks, attributes),
+        },
+    )
+
+
+def _method(stock: type, name: str, is_block: bool, makes_calls: bool) -> Callable[..., Any]:
+    block = block_of(stock, name) if is_block else None
+
+    def unchanged(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(stock, name)(self, *args, **kwargs)
+
+    def redirecting(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_being_compiled():
+            return getattr(stock, name)(self, *args, **kwargs)
+        function = redirected(getattr(stock, name))
+        if not watchers and logits.DROPS_LOGITS not in self.__dict__:
+            return function(self, *args, **kwargs)
+        return _run_attended(self, functools.partial(function, self, *args, **kwargs), name == "forward")
+
+    original = functools.wraps(getattr(stock, name))(redirecting if makes_calls else unchanged)
+
+    def fusing(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return block.run(self, original, *args, **kwargs)  # type: ignore[union-attr]
+
+    method = functools.wraps(getattr(stock, name))(fusing) if is_block else original
+    # torch.compile counts recompilations by code object, and every class would share this one.
+    method.__code__ = method.__code__.replace()  # type: ignore[attr-defined]
+    return method
+
+
+def _run_attended(module: nn.Module, call: Callable[[], Any], is_forward: bool) -> Any:
+    trains = module.training and torch.is_grad_enabled() and not torch.jit.is_tracing()
+    if is_forward and trains and logits.DROPS_LOGITS in vars(module):
+        call = functools.partial(logits.run_without_logits, module, call)
+    if not watchers:
+        return call()
+    with watchers[-1].inside(module):
+        return call()
+
+
+def _redirecting_property(stock: type, name: str) -> property:
+    """For `loss_function` in transformers, and for a function that a module keeps as an attribute."""
+    inherited = inspect.getattr_static(stock, name, None)
+
+    def get(self: nn.Module) -> Any:
+        if isinstance(inherited, property):
+            value = inherited.__get__(self)
+        elif name in self.__dict__:
+            value = self.__dict__[name]
+        else:
+            raise AttributeError(name)  # nn.Module then looks among the children
+        return value if is_being_compiled() else redirected(value)
+
+    def put(self: nn.Module, value: Any) -> None:
+        if isinstance(inherited, property):
+            inherited.__set__(self, value)
+        else:
+            self.__dict__[name] = value
+
+    return property(get, put, lambda self: self.__dict__.pop(name))
 
 
 def blank(cls: type) -> Any:
     return object.__new__(cls)
 
 
-def _new_patched(stock: type) -> nn.Module:
-    """Pickles of patched models name this function: it must keep its name, its module and its argument."""
-    return blank(patched_class(stock))
+def _new_patched(stock: type, blocks: tuple[str, ...] | None = None, attributes: tuple[str, ...] = ()) -> nn.Module:
+    """Pickles of patched models name this function: it must keep its name, its module and its arguments."""
+    if blocks is None:
+        blocks = (next(name for name in _FIRST_RELEASES_METHODS if hasattr(stock, name)),)
+    return blank(patched_class(stock, tuple(name for name in blocks if hasattr(stock, name)), attributes))
 
 
 _new_patched.__module__ = "fusedops.nn.patching"

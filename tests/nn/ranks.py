@@ -3,6 +3,7 @@
 A rank asserts nothing, since the other would wait for it for ever. It saves what it computed, by scenario.
 """
 
+import copy
 import datetime
 import sys
 import warnings
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedops
 from tests.contract.case import floats
 from tests.contract.checks import upstream
-from tests.nn.checks import randomized
+from tests.nn.checks import randomized, results
 from tests.nn.models import HEADS, HIDDEN, WIDTH
 from tests.op_calls import RecordCalls
 from tests.ops.gated_feedforward.cases import CASE as GATED
@@ -177,6 +178,24 @@ def in_a_group_of_one(rank):
     return result, "no error"
 
 
+def layer_results(name, group=None, hooked=False, dropout=0.0):
+    """The result, and the gradients of the input and of the first weight. A hook makes the layer call its children."""
+    torch.manual_seed(0)
+    x = torch.randn(3, 7, WIDTH, dtype=torch.float64, requires_grad=True)
+    layer = getattr(fusedops.nn, name)(WIDTH, HIDDEN + 1, dropout, bias=True, dtype=x.dtype, process_group=group)
+    layer = copy.deepcopy(layer)
+    nn.init.constant_((layer.linear2 if name == "FeedForward" else layer.down_proj).bias, 0.5)
+    if hooked:
+        layer.dropout.register_forward_hook(lambda *_: None)
+    if dropout:
+        torch.manual_seed(group.rank())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*`dropout` has hooks")
+        (out,), (grad_x,), gradients = results(layer, x)
+    return out.detach(), grad_x, gradients[0]
+
+
+LAYERS = ("FeedForward", "GatedFeedForward")
 autocast_feedforward = torch.autocast("cpu", torch.bfloat16)(feedforward)
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
 SCENARIOS = {
@@ -196,6 +215,12 @@ SCENARIOS = {
     "compiled": partial(with_dropout, wrap=compiled),
     "compiled pre": lambda rank: sharded(rank, function=compiled(feedforward), **FORMS["pre"]),
     "gated": lambda rank: gated_results(rank, process_group=dist.group.WORLD),
+    **{
+        (name, hooked, dropout): lambda rank, a=name, b=(hooked, dropout): layer_results(a, dist.group.WORLD, *b)
+        for name in LAYERS
+        for hooked in (False, True)
+        for dropout in (0.0, 0.3)
+    },
     "subgroup": in_a_group_of_one,
 }
 

@@ -59,6 +59,17 @@ def test_a_sharded_gated_feedforward_equals_the_whole(by_rank):
         assert_same(got, shares(ranks.gated_results(), rank))
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("name", ranks.LAYERS)
+def test_a_sharded_layer_equals_the_whole(by_rank, name, hooked):
+    out, grad_x, grad_weight = ranks.layer_results(name)
+    for rank, got in enumerate(by_rank[name, hooked, 0.0]):
+        assert_same(got, (out, grad_x, grad_weight.tensor_split(RANKS)[rank]))
+    first, second = by_rank[name, hooked, 0.3]
+    assert_identical(first[:2], second[:2])
+    assert not torch.allclose(first[0], out)
+
+
 def test_autocast_gives_the_dtypes_and_accuracy_of_the_whole(by_rank):
     tensors = feedforward_tensors(dtype=torch.float32)
     exact = feedforward_results(tensors, **ranks.FORMS["post"])

@@ -71,7 +71,7 @@ def test_the_very_ops_of_the_stock_model_run(name, cause, request):
 
 
 @causes
-def test_torchs_layer_keeps_its_fast_path(cause, request):
+def test_torchs_layer_keeps_its_fast_path(cause, request, at_any_size):
     stock = nn.TransformerEncoderLayer(WIDTH, HEADS, HIDDEN, batch_first=True).eval()
     with torch.no_grad(), pytest.warns(UserWarning, match=request.getfixturevalue(cause)):
         ops = ops_of(patched_copy(stock), {"src": torch.randn(3, 5, WIDTH)})

@@ -304,7 +304,9 @@ def test_a_forward_replaced_on_the_childs_class_is_called(monkeypatch):
 
 
 def test_all_layers_with_one_obstacle_share_a_warning():
-    model = models.hugging_face("bert", hidden_act="mish")
+    model = models.hugging_face("bert")
+    for layer in model.stock.encoder.layer:
+        layer.intermediate.register_forward_hook(lambda *_: None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default")
         patched_copy(model.stock)(**model.inputs)
@@ -374,7 +376,7 @@ def test_a_layer_added_to_a_sequential_block_runs():
     patched = patched_copy(stock)
     for module in (patched, stock):
         module.mlp.append(nn.Tanh())
-    with pytest.warns(UserWarning, match="`mlp` has layers that are not known"):
+    with pytest.warns(UserWarning, match="it computes something that no operator does"):
         assert_matches(patched, stock, sample(3, WIDTH), calls={"feedforward": 0})
 
 
@@ -400,6 +402,11 @@ def test_the_report_says_what_was_fused_and_why_the_rest_was_not():
         "fusedops.patch: 4 fused, 3 skipped",
         "  fused   layers.* (3): TransformerEncoderLayer",
         "  fused   ours: GRU",
+        "  calls   layers.*.self_attn (3): attention, dropout",
+        "  calls   tanh.self_attn: attention, dropout",
+        "  calls   tanh.multihead_attn: attention, dropout",
+        "  calls   own.self_attn: attention, dropout",
+        "  calls   elsewhere (16): dropout",
         "  skipped tanh: `activation` is not relu, gelu or silu",
         "  skipped own: OwnForward overrides `forward`",
         "  skipped rnn: OwnGRU is a subclass of nn.GRU",

@@ -127,7 +127,7 @@ def test_same_initialisation_and_checkpoints(name):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("padding", [None, PADDING], ids=["dense", "nested"])
-def test_inference_matches_torchs_fast_path(padding):
+def test_inference_matches_torchs_fast_path(padding, at_any_size):
     ours, theirs = (
         nn.TransformerEncoder(layer, 2).eval() for layer in pair("TransformerEncoderLayer", batch_first=True)
     )

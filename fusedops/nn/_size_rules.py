@@ -1,0 +1,27 @@
+"""The sizes below which a patched model keeps torch's code on the CPU, since our call would cost more than it saves.
+
+Wherever masks are drawn, the choice must not depend on whether gradients are on: checkpointing runs a block once
+without and once with them, and both runs have to drop the same elements.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from fusedops.nn._tools import is_inference
+
+TOO_SMALL = "its input is too small to gain"
+
+# Rows times the square of the width, which the products grow with. Measured on two Skylake cores, as are the others.
+_LEAST_INFERENCE = {"feedforward": 2**19, "gated_feedforward": 2**17, "torch_layer": 2**21, "rms_norm": 0}
+LEAST_DROPOUT = 2**12  # elements
+LEAST_LOGITS = 2**14
+LEAST_NORMALISED = 2**13
+LEAST_ATTENTION = 2**19  # without dropout: the queries' elements times the number of keys
+
+
+def is_small_inference(module: nn.Module, x: Any, block: str) -> bool:
+    if module.training or is_compiling() or type(x) is not Tensor or not x.is_cpu or not is_inference():
+        return False
+    return x.dim() > 0 and x.numel() * x.size(-1) < _LEAST_INFERENCE[block]
