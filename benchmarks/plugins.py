@@ -1,8 +1,10 @@
 """The operators of examples/plugins, beside the same maths in plain torch."""
 
+import contextlib
 import functools
 import math
 import random
+import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,6 +123,9 @@ BY_FILE = {
 
 @functools.cache
 def _library(file: str) -> Any:
+    if file == "pinn":  # its script gives the op a rule
+        with torch.enable_grad(), contextlib.redirect_stdout(None):
+            return runpy.run_path(str(EXAMPLES / "pinn.py"))["ops"]
     return fusedops.load(f"{file}_example", EXAMPLES / f"{file}.cpp")
 
 

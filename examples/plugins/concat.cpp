@@ -5,6 +5,9 @@
 
 using fusedops::Grad, fusedops::Tensor, fusedops::Vec;
 
+// Fewer bytes than this are not worth another thread.
+constexpr int64_t kGrainBytes = 1 << 17;
+
 int64_t wrap_axis(int64_t axis, int64_t rank) {
   STD_TORCH_CHECK(-rank <= axis && axis < rank, "`axis` is ", axis, ", but the tensors have ", rank, " axes");
   return axis < 0 ? axis + rank : axis;
@@ -17,15 +20,23 @@ void for_each_run(const std::vector<Tensor>& parts, int64_t axis, Move move) {
   for (int64_t outer = 0; outer < axis; ++outer) {
     rows *= parts[0].size(outer);
   }
-  int64_t in_whole = 0;
-  for (int64_t row = 0; row < rows; ++row) {
-    for (const Tensor& part : parts) {
-      if (const int64_t bytes = part.numel() / rows * part.element_size()) {
-        move(static_cast<char*>(part.data_ptr()) + row * bytes, in_whole, bytes);
+  std::vector<std::pair<char*, int64_t>> runs;  // of the first row
+  int64_t row_bytes = 0;
+  for (const Tensor& part : parts) {
+    if (part.numel() > 0) {
+      runs.emplace_back(static_cast<char*>(part.data_ptr()), part.numel() / rows * part.element_size());
+      row_bytes += runs.back().second;
+    }
+  }
+  fusedops::parallel_for(0, rows, kGrainBytes / (row_bytes + 1) + 1, [&](int64_t begin, int64_t end) {
+    int64_t in_whole = begin * row_bytes;
+    for (int64_t row = begin; row < end; ++row) {
+      for (const auto& [start, bytes] : runs) {
+        move(start + row * bytes, in_whole, bytes);
         in_whole += bytes;
       }
     }
-  }
+  });
 }
 
 Tensor concat(const std::vector<Tensor>& xs, int64_t axis) {
@@ -39,7 +50,7 @@ Tensor concat(const std::vector<Tensor>& xs, int64_t axis) {
     }
     sizes[axis] += x.size(axis);
   }
-  Tensor out = torch::stable::new_empty(xs[0], sizes);
+  Tensor out = fusedops::allocate(xs[0], sizes);
   auto* whole = static_cast<char*>(out.mutable_data_ptr());
   for_each_run(xs, axis, [&](char* part, int64_t at, int64_t bytes) { std::memcpy(whole + at, part, bytes); });
   return out;
@@ -48,7 +59,7 @@ Tensor concat(const std::vector<Tensor>& xs, int64_t axis) {
 std::vector<Tensor> concat_grad(const std::vector<Tensor>& xs, const Tensor& grad_out, int64_t axis) {
   std::vector<Tensor> grad_xs;
   for (const Tensor& x : xs) {
-    grad_xs.push_back(torch::stable::empty_like(x));
+    grad_xs.push_back(fusedops::allocate(x));
   }
   const auto* whole = static_cast<const char*>(grad_out.const_data_ptr());
   for_each_run(grad_xs, wrap_axis(axis, grad_out.dim()),

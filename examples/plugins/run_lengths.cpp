@@ -3,24 +3,25 @@
 
 using fusedops::Tensor;
 
-Tensor to_tensor(const std::vector<int64_t>& numbers, const Tensor& like) {
-  Tensor tensor = torch::stable::new_empty(like, {static_cast<int64_t>(numbers.size())});
-  std::copy(numbers.begin(), numbers.end(), tensor.mutable_data_ptr<int64_t>());
-  return tensor;
-}
-
+// Neither loop branches on the data, since the end of a run cannot be predicted.
 std::tuple<Tensor, Tensor> run_lengths(const Tensor& tokens) {
   const int64_t* sequence = tokens.const_data_ptr<int64_t>();
-  std::vector<int64_t> values;
-  std::vector<int64_t> counts;
-  for (int64_t i = 0, length = tokens.numel(); i < length; ++i) {
-    if (values.empty() || values.back() != sequence[i]) {
-      values.push_back(sequence[i]);
-      counts.push_back(0);
-    }
-    ++counts.back();
+  const int64_t length = tokens.numel();
+  int64_t runs = length > 0;
+  for (int64_t i = 1; i < length; ++i) {
+    runs += sequence[i] != sequence[i - 1];
   }
-  return {to_tensor(values, tokens), to_tensor(counts, tokens)};
+  Tensor values = fusedops::allocate(tokens, {runs}), counts = fusedops::allocate(tokens, {runs});
+  int64_t* value_of = values.mutable_data_ptr<int64_t>();
+  int64_t* count_of = counts.mutable_data_ptr<int64_t>();
+  for (int64_t i = 0, run = 0, count = 0, last = length > 0 ? sequence[0] : 0; i < length; ++i) {
+    const bool continues = sequence[i] == last;
+    run += !continues;
+    count = count * continues + 1;
+    value_of[run] = last = sequence[i];
+    count_of[run] = count;
+  }
+  return {values, counts};
 }
 
 // No input fixes Runs, so tracing gives it a size of its own, which both outputs share.

@@ -11,7 +11,12 @@ at::Tensor swiglu(const at::Tensor& x) {
 
 at::Tensor swiglu_grad(const at::Tensor& x, const at::Tensor& grad_out) {
   const std::vector<at::Tensor> halves = x.tensor_split(2, -1);
-  return at::cat({at::silu_backward(grad_out * halves[1], halves[0]), grad_out * at::silu(halves[0])}, -1);
+  // Each half is computed where it belongs, so nothing else is allocated.
+  at::Tensor grad_x = at::empty(x.sizes(), x.options());
+  std::vector<at::Tensor> grads = grad_x.tensor_split(2, -1);
+  at::silu_backward_out(grads[0], grad_out, halves[0]).mul_(halves[1]);
+  at::silu_out(grads[1], halves[0]).mul_(grad_out);
+  return grad_x;
 }
 
 // ATen's ops take any strides, so the inputs need no copy.
