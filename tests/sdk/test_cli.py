@@ -17,7 +17,6 @@ from tests.sdk.libraries import finish, start_python
 def test_a_new_package_builds_a_wheel_that_passes_its_test_without_a_compiler(tmp_path, monkeypatch):
     project = tmp_path / "my projects" / "my_op"
     assert main(["new", str(project)]) == 0
-    assert (project / "my_op" / "csrc" / "cuda.cu").is_file()
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     finish(start_python("-c", build, cwd=project))
 
@@ -25,7 +24,7 @@ def test_a_new_package_builds_a_wheel_that_passes_its_test_without_a_compiler(tm
     installed = tmp_path / "installed"
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(installed)
-    assert (installed / "my_op" / "csrc" / "formula.h").is_file()
+    assert (installed / "my_op" / "csrc" / "my_op.cpp").is_file()
     (project / "tests").rename(installed / "checks")
     monkeypatch.setenv("CXX", "no-such-compiler")
     finish(start_python("-m", "pytest", "-p", "no:hypothesispytest", "checks", cwd=installed))
