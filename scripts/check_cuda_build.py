@@ -30,6 +30,8 @@ from fusedops.ops import _builtin, _sources  # noqa: E402
 
 SOURCE_FOLDERS = ("csrc", "fusedops/src", "examples", "tests")
 STRICT_FLAGS = ("--Werror=all-warnings", "-Xcompiler=-Wall,-Werror,-Wno-unknown-pragmas", "-Xptxas=-v")
+# CUDA's sinf and cosf reserve this much, and touch it only to reduce a huge argument.
+SINE_STACK_BYTES = 32
 PTXAS_REPORT = re.compile(
     r"Compiling entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
     r".*?Used (\d+) registers",
@@ -48,7 +50,8 @@ class Usage:
     @property
     def is_slowed(self) -> bool:
         """Local memory is far slower than registers. The float64 kernels are there to be exact, not fast."""
-        return self.stack_bytes + self.spilled_bytes > 0 and "double" not in self.kernel
+        unused = SINE_STACK_BYTES if "snake_function" in self.kernel else 0
+        return (self.stack_bytes > unused or self.spilled_bytes > 0) and "double" not in self.kernel
 
 
 def read_usage(log: str) -> list[Usage]:

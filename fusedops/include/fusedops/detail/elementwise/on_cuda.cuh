@@ -239,8 +239,9 @@ class Walker {
   T held_[kWrites];  // a state, or the sum along the walk
 };
 
+// Unless it is told that one block at a time will do, ptxas spills registers to make room for one more.
 template <typename Walker>
-__global__ void __launch_bounds__(kBlockThreads) nest_kernel(const __grid_constant__ typename Walker::Call call) {
+__global__ void __launch_bounds__(kBlockThreads, 1) nest_kernel(const __grid_constant__ typename Walker::Call call) {
   for (int64_t column = 0; column < call.columns; ++column) {
     Walker(call, column).run();
   }
