@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from fusedops.nn._tools import is_inference
 
@@ -24,4 +25,5 @@ LEAST_ATTENTION = 2**19  # without dropout: the queries' elements times the numb
 def is_small_inference(module: nn.Module, x: Any, block: str) -> bool:
     if module.training or is_compiling() or type(x) is not Tensor or not x.is_cpu or not is_inference():
         return False
-    return x.dim() > 0 and x.numel() * x.size(-1) < _LEAST_INFERENCE[block]
+    # torch.jit.trace would warn of a branch on a size.
+    return not is_tracing() and x.dim() > 0 and x.numel() * x.size(-1) < _LEAST_INFERENCE[block]

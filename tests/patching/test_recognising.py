@@ -297,3 +297,10 @@ def test_small_inference_runs_the_original_code():
         with torch.no_grad(), RecordCalls() as record:
             (assert_same if calls else assert_identical)(patched(x), stock(x))
         assert len(record.calls) == calls
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_a_trace_in_inference_sees_no_branch_on_the_size():
+    stock, x = block(BLOCKS["relu"][0]).eval(), sample(5, WIDTH)
+    with torch.no_grad():
+        assert_identical(torch.jit.trace(patched_copy(stock), x)(x), stock(x))
