@@ -150,7 +150,7 @@ def survey(family):
         for keep_logits in (True, False):
             fusedops.patch(patched, keep_logits=keep_logits)
             with RecordCalls() as record:
-                got = step(patched)
+                got = step(copy.deepcopy(patched))  # some keep a graph from one step to the next
             ran = [kind for kind, operators in KINDS.items() if any(map(record.count, operators))]
             result["ran"] = ran if keep_logits else result["ran"]
             result["linear loss"] = record.count("linear_cross_entropy") > 0
