@@ -15,7 +15,7 @@ from fusedops.nn import transformer
 from fusedops.nn._attention_block import AttentionBlock, linears_of
 from fusedops.nn._bypass import weight_and_bias
 from fusedops.ops.gate_attention.formula import attend, split_heads
-from fusedops.patching import trials
+from fusedops.patching import trials, vit
 
 
 class Block(Protocol):
@@ -33,6 +33,7 @@ def _like_openfold(name: str, **differences: Any) -> dict[str, Block]:
 KNOWN_BLOCKS: dict[str, Block] = {
     transformer.ENCODER_LAYER: transformer.TorchLayerBlock(transformer.TransformerEncoderLayer.forward, "src"),
     transformer.DECODER_LAYER: transformer.TorchLayerBlock(transformer.TransformerDecoderLayer.forward, "tgt"),
+    vit.LAYER: vit.LayerBlock(),
     **_like_openfold("transformers.models.esm.modeling_esmfold.EsmFoldAttention"),
     **_like_openfold("openfold.model.primitives.Attention"),
     **_like_openfold("openfold3.core.model.primitives.attention.Attention"),
@@ -44,8 +45,11 @@ _verdicts: dict[Any, str | None] = {}
 
 
 def known_name(cls: type) -> str | None:
-    names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
-    return next((name for name in names if name in KNOWN_BLOCKS), None)
+    for base in cls.__mro__:
+        name = f"{base.__module__}.{base.__qualname__}"
+        if name in KNOWN_BLOCKS and (name != vit.LAYER or vit.has_old_layout(base)):
+            return name
+    return None
 
 
 def disagreement(module: nn.Module, block: Block) -> str | None:
@@ -56,6 +60,8 @@ def disagreement(module: nn.Module, block: Block) -> str | None:
     if key not in _verdicts:
         if isinstance(block, AttentionBlock):
             verdicts = (functools.partial(_try_attention, module, block, training) for training in (True, False))
+        elif isinstance(block, vit.LayerBlock):
+            verdicts = (functools.partial(vit.try_layer, module, training) for training in (True, False))
         else:
             verdicts = (functools.partial(_try_torch_layer, module, training) for training in (True, False))
         _verdicts[key] = next(filter(None, map(trials.in_isolation, verdicts)), None)
