@@ -72,6 +72,11 @@ def _steps(problem: Problem, functions: Mapping[str, Callable[..., Tensor]], tra
     return {name: functools.partial(step, function) for name, function in functions.items()}
 
 
+def fused_step(workload: Workload) -> Step:
+    problem = _build(workload, Setting(torch.device(workload.device), workload.dtype, workload.train, workload.train))
+    return _steps(problem, {FUSED: problem.fused}, workload.train)[FUSED]
+
+
 def _check_agreement(workload: Workload, steps: Mapping[str, Step]) -> None:
     expected = [tensor.double() for tensor in steps[EAGER]()]
     # A gradient that is zero in theory holds only rounding errors, so it is judged on the scale of the others.

@@ -21,7 +21,7 @@ constexpr int64_t kMinChunkRows = 1024;
 // `temporaries` matrices of a chunk's rows are alive at once.
 int64_t chunk_rows(const Mlp& mlp, int temporaries) {
   const int64_t limit = std::max(kMinChunkRows / temporaries, kChunkBytes / (mlp.w1.cols * size_of(mlp.w1.dtype)));
-  return ceil_div(mlp.a.rows, ceil_div(mlp.a.rows, limit));
+  return ceil_div(mlp.a.rows, ceil_div(mlp.a.rows, limit * chunk_growth()));
 }
 
 // A temporary matrix. The odd cache line keeps rows of a power-of-two length out of each other's cache sets.

@@ -115,7 +115,7 @@ bool try_after_product(const Matrix& a, const Matrix& b, const Matrix& bias, con
 
 int64_t chunk_rows(const Matrix& gate) {
   const int64_t limit = std::max(kMinChunkRows, kChunkBytes / (gate.cols * size_of(gate.dtype)));
-  return ceil_div(gate.rows, ceil_div(gate.rows, limit));
+  return ceil_div(gate.rows, ceil_div(gate.rows, limit * chunk_growth()));
 }
 
 }  // namespace fusedops::gated_feedforward

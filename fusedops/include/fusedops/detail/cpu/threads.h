@@ -24,6 +24,10 @@ inline int worker_count(int64_t work, int64_t grain) {
   return int(std::clamp<int64_t>(work / grain, 1, thread_count()));
 }
 
+// How many times larger a chunk of rows should be than on two threads, so that each thread's share of it stays long
+// beside the fork, the join and the packing of the weights. Past twice, memory grows and speed hardly does.
+inline int chunk_growth() { return std::clamp(thread_count() / 2, 1, 2); }
+
 struct Range {
   int64_t begin;
   int64_t end;
