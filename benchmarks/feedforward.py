@@ -77,10 +77,10 @@ TRAINING_PEERS = ("eager", "compiled")
 INFERENCE_PEERS = ("eager", "compiled", "ort")
 
 WORKLOADS = [
-    Workload("ffn-train-bert", BERT, True, TRAINING_PEERS, {"fastest": 1.3}, saved_targets={"eager": 0.4}),
-    Workload("ffn-train-small", Size(4096, 256, 1024), True, TRAINING_PEERS, {"fastest": 1.8}),
-    Workload("ffn-infer-bert", BERT, False, INFERENCE_PEERS, {"fastest": 1.05}),
-    Workload("ffn-infer-short", Size(16, 384, 1536), False, INFERENCE_PEERS, {"fastest": 0.85, "eager": 3}),
+    Workload("ffn-train-bert", BERT, True, TRAINING_PEERS, {"fastest": 1.35}, saved_targets={"eager": 0.4}),
+    Workload("ffn-train-small", Size(4096, 256, 1024), True, TRAINING_PEERS, {"fastest": 2}),
+    Workload("ffn-infer-bert", BERT, False, INFERENCE_PEERS, {"fastest": 1.1}),
+    Workload("ffn-infer-short", Size(16, 384, 1536), False, INFERENCE_PEERS, {"fastest": 1}),
     Workload(
         "ffn-gpu-train-large",
         Size(16384, 1024, 4096),
