@@ -66,6 +66,21 @@ class Functions(nn.Module):
         )
 
 
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = parameters(scale=8, head=(6, 8))
+
+    def forward(self, x, target):
+        functional = fusedops.nn.functional
+        x = functional.rms_norm(x, [8], self.weights["scale"])
+        rows = functional.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True).flatten(0, 1)
+        return (
+            functional.cross_entropy(rows, target.flatten(), label_smoothing=0.1),
+            functional.linear_cross_entropy(rows, self.weights["head"], target.flatten()),
+        )
+
+
 class AttentionCall(nn.Module):
     def __init__(self, attention):
         super().__init__()
@@ -108,6 +123,14 @@ def subjects():
         "patched_bert": (patched(BertCall()), x),
         "patched_esmfold": (patched(AttentionCall(EsmFoldAttention(8, 8, 8, 4, 2))), x, bias),
     }
+    if fusedops.__version__ != "0.1.0":  # that release stores with this file too
+        made |= {
+            "functional": (Functional(), x, torch.tensor([[0, 5, -100, 2, 1]] * 3)),
+            "gated_feedforward": (fusedops.nn.GatedFeedForward(8, 12, bias=True), x),
+            "lstm": (fusedops.nn.LSTM(8, 4, 2, bidirectional=True, proj_size=3), x),
+            "rnn": (fusedops.nn.RNN(8, 4), x),
+            "patched_lstm": (patched(nn.LSTM(8, 4, batch_first=True)), x),
+        }
     for module, *_ in made.values():
         for parameter in module.double().eval().parameters():
             nn.init.normal_(parameter, std=0.3)
