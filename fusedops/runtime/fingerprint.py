@@ -20,7 +20,7 @@ _LIBRARIES = frozenset(
     [
         *("torch", "numpy", "builtins", "math", "cmath", "operator", "_operator", "itertools", "functools"),
         *("_functools", "collections", "numbers", "typing", "types", "abc", "enum", "dataclasses", "contextlib"),
-        *("warnings", "_warnings"),
+        *("warnings", "_warnings", "_collections"),
     ]
 )
 _READS_ELSEWHERE = frozenset(["open", "input", "eval", "exec", "globals", "vars", "__import__"])
