@@ -58,7 +58,7 @@ __device__ __forceinline__ void write_results(const Scores& scores, Fragment<Acc
     }
     if (scores.gate) {
       Acc<T> gated[kCount];
-      unrolled<kCount>([&](int index) { gated[index] = result[index] * sigmoid(gates[turn][index]); });
+      unrolled<kCount>([&](int index) { gated[index] = result[index] * gate_opening<T>(gates[turn][index]); });
       result = to_packet<T>(gated);
     }
     store_packet(out.at(row, col), result, out.count_at(row, col));

@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, 3)
         A passed[kCount];
         A d_gate[kCount];
         unrolled<kCount>([&](int index) {
-          const A open = sigmoid(gate[turn][index]);
+          const A open = gate_opening<T>(gate[turn][index]);
           gated[index] = o[turn][index] * open;
           passed[index] = g[turn][index] * open;
           d_gate[index] = passed[index] * o[turn][index] * (1 - open);

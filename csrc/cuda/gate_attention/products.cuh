@@ -13,6 +13,16 @@ namespace fusedops::gate_attention {
 
 constexpr int kStripRows = 16;
 
+// The gate's sigmoid. The quick one's error is lost in a half type's rounding, but would show in float32's gradients.
+template <class T>
+__device__ __forceinline__ Acc<T> gate_opening(Acc<T> gate) {
+  if constexpr (std::is_same_v<T, float>) {
+    return 1.0f / (1.0f + expf(-gate));
+  } else {
+    return sigmoid(gate);
+  }
+}
+
 // Calls body(0) .. body(Count - 1), unrolled.
 template <int Count, class Body>
 __device__ __forceinline__ void unrolled(Body body) {
