@@ -20,7 +20,7 @@ CROSS_FLAGS = ("-std=c++20", "-O3", "-Wall", "-Werror", "-Icsrc", "-Ifusedops/in
 
 
 def check_clang(clang: str, backends: list[str]) -> bool:
-    command = [sys.executable, "-m", "pytest", "-qx", "tests/contract/test_values.py::test_golden_file"]
+    command = [sys.executable, "-m", "pytest", "-qx", "-m", "", "tests/contract/test_values.py::test_golden_file"]
     command += [f"--backend={name}" for name in backends]
     return subprocess.run(command, cwd=ROOT, env={**os.environ, "CXX": clang}).returncode == 0
 

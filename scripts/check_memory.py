@@ -46,7 +46,7 @@ def sanitizer_environment() -> dict[str, str]:
 
 def run_tests(arguments: list[str], environment: dict[str, str]) -> bool:
     # A sanitizer's report would die with the process if pytest captured it.
-    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *arguments]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "--capture=sys", *arguments]
     return (
         subprocess.run(command, cwd=ROOT, env={**os.environ, "FUSEDOPS_THOROUGH_TESTS": "1", **environment}).returncode
         == 0

@@ -66,7 +66,9 @@ def main() -> int:
         for leftover in (project / "fusedops", *project.glob("*.egg-info")):
             shutil.rmtree(leftover)
         print(run(python, "-c", DESCRIBE + REQUIRE_PREBUILT * bool(options.wheel), cwd=project), end="", flush=True)
-        return subprocess.run([python, "-m", "pytest", *pytest_arguments], cwd=project, env=environment()).returncode
+        return subprocess.run(
+            [python, "-m", "pytest", "-m", "", *pytest_arguments], cwd=project, env=environment()
+        ).returncode
 
 
 if __name__ == "__main__":

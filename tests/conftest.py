@@ -44,7 +44,14 @@ def pytest_configure(config):
     )
     config.addinivalue_line("markers", "cuda_kernels: run on CUDA and its emulator alone")
     config.addinivalue_line("markers", "on_backend: given to every test that takes `backend` or `device`")
+    config.addinivalue_line("markers", "slow: left out unless `-m` asks for it")
     chosen_backends(config)
+
+
+def marks_of(backend, config):
+    """Compiling for the CPU's narrower instruction sets takes minutes, so they are slow unless they are named."""
+    is_narrower = backend in _sources.runnable_cpu_backends()[1:] and not config.getoption("backend")
+    return [pytest.mark.on_backend, *[pytest.mark.slow] * is_narrower]
 
 
 def pytest_generate_tests(metafunc):
@@ -53,7 +60,7 @@ def pytest_generate_tests(metafunc):
         for device in ("cpu", "cuda"):
             if metafunc.definition.get_closest_marker(f"{device}_kernels"):
                 backends = [backend for backend in backends if backend.device == device]
-        parameters = [pytest.param(backend, id=backend.name, marks=pytest.mark.on_backend) for backend in backends]
+        parameters = [pytest.param(each, id=each.name, marks=marks_of(each, metafunc.config)) for each in backends]
         # The scope groups a module's tests by back end, so that libraries are seldom swapped.
         metafunc.parametrize("backend", parameters, indirect=True, scope="module")
 

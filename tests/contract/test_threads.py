@@ -23,6 +23,7 @@ def test_any_thread_count(case, sizes, device):
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="resets and reads the peak in /proc")
 @pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.slow
 def test_peak_memory_on_64_threads_is_within_twice_that_on_2(workload):
     def growth(count):
         command = [sys.executable, "-m", "tests.contract.peak_memory", workload, str(count)]

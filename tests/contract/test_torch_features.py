@@ -48,6 +48,7 @@ def test_inductor(case):
     assert_same(results(torch.compile(case.function, fullgraph=True), arguments), results(case.function, arguments))
 
 
+@pytest.mark.slow
 def test_export_loads_in_a_new_process(case, tmp_path):
     def tensors_of(**sizes):
         return {name: value.detach() for name, value in case.arguments(**sizes).items() if torch.is_tensor(value)}

@@ -14,6 +14,7 @@ from fusedops.runtime.binary import open_binary
 from tests.sdk.libraries import finish, start_python
 
 
+@pytest.mark.slow
 def test_a_new_package_builds_a_wheel_that_passes_its_test_without_a_compiler(tmp_path, monkeypatch):
     project = tmp_path / "my projects" / "my_op"
     assert main(["new", str(project)]) == 0

@@ -228,6 +228,7 @@ def builtin_versions():
     return [op.version() for each in _builtin._builtins.values() for op in each.operators.values()]
 
 
+@pytest.mark.slow
 def test_another_process_hits_the_disk_cache_until_an_edit():
     start = f"from {__name__} import *; import {__name__} as tests; tests.RUN = {uuid.uuid4().hex!r}; "
     first = finish(start_python("-c", start + "print(builtin_versions(), compile_and_count())"))

@@ -34,6 +34,7 @@ exec {compiler} "$@"
 """
 
 
+@pytest.mark.slow
 def test_the_life_of_a_plugin(tmp_path, own_cache, monkeypatch):
     """One story, since each step needs what the one before it built. Every path in it has spaces."""
     folder = tmp_path / "Zoë's $ops & more"

@@ -55,6 +55,7 @@ def _open_programs(folder):
     assert torch._inductor.aoti_load_package(str(folder / "package.pt2"))(torch.ones(3)).tolist() == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_saved_programs_run_a_later_build(tmp_path):
     load(3)  # so that the build which is traced is not this process's first
     module, x = Holder(load(2).scale), torch.ones(3)
@@ -89,6 +90,7 @@ def test_a_compiled_graph_keeps_its_build():
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_a_program_decomposed_without_gradients_trains(case):
     inputs = tuple(tensor.detach() for tensor in case.inputs())
     program = torch.export.export(Holder(case.function()), inputs).run_decompositions()
