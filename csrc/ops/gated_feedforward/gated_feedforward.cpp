@@ -42,8 +42,8 @@ class Hidden {
       : like_(in.x),
         shape_{nullptr, dtype_of(in.x), matrix_of(in.x).rows, in.gate_weight.size(1)},
         activation_(checked_activation(options.activation)),
-        dropout_(checked_dropout("dropout_rate", options.rate, options.rate < 1 ? 1 / (1 - options.rate) : 0, in.seed,
-                                 0)) {}
+        dropout_(
+            checked_dropout("dropout_rate", options.rate, options.rate < 1 ? 1 / (1 - options.rate) : 0, in.seed, 0)) {}
 
   const Matrix& shape() const { return shape_; }
 
