@@ -27,15 +27,16 @@
 
 // Defines the callable object `name`. The `auto` parameters are values of tensors, and those after them are plain.
 // It belongs to its file, so two files of a library may each have a `step`.
-#define FUSEDOPS_FUNCTION(name, ...)                                           \
-  namespace {                                                                  \
-  struct name##_function {                                                     \
-    [[maybe_unused]] static constexpr char kName[] = #name;                    \
-    static constexpr char kParameters[] = #__VA_ARGS__;                        \
-    FUSEDOPS_HOST_DEVICE auto operator()(__VA_ARGS__) const;                   \
-  };                                                                           \
-  [[maybe_unused]] FUSEDOPS_DETAIL_ON_DEVICE constexpr name##_function name{}; \
-  }                                                                            \
+#define FUSEDOPS_FUNCTION(name, ...)                                                           \
+  namespace {                                                                                  \
+  struct name##_function {                                                                     \
+    static constexpr char kName[] = #name;                                                     \
+    static constexpr char kParameters[] = #__VA_ARGS__;                                        \
+    FUSEDOPS_HOST_DEVICE auto operator()(__VA_ARGS__) const;                                   \
+  };                                                                                           \
+  static_assert(name##_function::kName[0]); /* a use: nvcc ignores maybe_unused on a member */ \
+  [[maybe_unused]] FUSEDOPS_DETAIL_ON_DEVICE constexpr name##_function name{};                 \
+  }                                                                                            \
   FUSEDOPS_HOST_DEVICE auto name##_function::operator()(__VA_ARGS__) const
 
 namespace fusedops {
