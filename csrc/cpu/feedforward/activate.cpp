@@ -37,11 +37,6 @@ __attribute__((flatten)) void activate_rows(const ActivateBlock& block) {
   }
 }
 
-template <Activation Kind, typename T>
-void activate_as(const ActivateBlock& block) {
-  block.grad ? activate_rows<Kind, true, T>(block) : activate_rows<Kind, false, T>(block);
-}
-
 template <typename T>
 void activate_matrix(const ActivateGradArgs& args) {
   const ActivateArgs& forward = args.forward;
@@ -66,16 +61,9 @@ void activate_matrix(const ActivateGradArgs& args) {
 
 template <typename T>
 void activate_block(const ActivateBlock& block) {
-  switch (block.activation) {
-    case Activation::kGelu:
-      return activate_as<Activation::kGelu, T>(block);
-    case Activation::kGeluTanh:
-      return activate_as<Activation::kGeluTanh, T>(block);
-    case Activation::kSilu:
-      return activate_as<Activation::kSilu, T>(block);
-    default:
-      return activate_as<Activation::kRelu, T>(block);
-  }
+  dispatch_activation(block.activation, [&](auto kind) {
+    block.grad ? activate_rows<kind(), true, T>(block) : activate_rows<kind(), false, T>(block);
+  });
 }
 
 template void activate_block<float>(const ActivateBlock&);

@@ -41,15 +41,7 @@ __device__ __forceinline__ void apply_as(A (&values)[kGroup], A (&grads)[kGroup]
 // Replaces `values` with the activation's, and `grads` with the gradient of its argument.
 template <class T, class A>
 __device__ __forceinline__ void apply(Activation activation, A (&values)[kGroup], A (&grads)[kGroup]) {
-  if (activation == Activation::kRelu) {
-    apply_as<Activation::kRelu, T>(values, grads);
-  } else if (activation == Activation::kGelu) {
-    apply_as<Activation::kGelu, T>(values, grads);
-  } else if (activation == Activation::kSilu) {
-    apply_as<Activation::kSilu, T>(values, grads);
-  } else {
-    apply_as<Activation::kGeluTanh, T>(values, grads);
-  }
+  dispatch_activation(activation, [&](auto kind) { apply_as<decltype(kind)::value, T>(values, grads); });
 }
 
 template <class T, bool Gradient>
