@@ -17,7 +17,8 @@ def assert_near(actual, expected, context):
     """One rounding to the result's dtype, beside float32's or float64's error in the largest element."""
     for got, want in zip(actual, expected, strict=True):
         working = 1e-12 if got.dtype == torch.float64 else 2e-5
-        scale = 1 + (want.abs().max().item() if want.numel() else 0)
+        # Terms of about 1 may cancel, so the floor is 8 of their roundings in float32.
+        scale = 0.05 + (want.abs().max().item() if want.numel() else 0)
         rtol = torch.finfo(got.dtype).eps
         want = want.to(got.dtype).double() if scale > torch.finfo(got.dtype).max else want.double()
         torch.testing.assert_close(
