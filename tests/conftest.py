@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusedops.nn import _device_rules
 from fusedops.ops import _sources
 from fusedops.ops._builtin import select_backend
 from tests.emulator import EMULATED
@@ -77,8 +78,9 @@ def device(backend):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state(request):
-    """Selects the test's back end, or else the CPU's usual one, and seeds torch."""
+def _fresh_state(request, monkeypatch):
+    """Selects the test's back end, or else the CPU's usual one, and seeds torch. `patch` acts alike on every CPU."""
+    monkeypatch.setattr(_device_rules, "blas_is_slow", lambda: True)
     uses_backend = "backend" in request.fixturenames
     select_backend(request.getfixturevalue("backend") if uses_backend else _sources.default_backend("cpu"))
     torch.manual_seed(0)

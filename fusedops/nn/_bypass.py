@@ -18,6 +18,7 @@ from fusedops.ops._plain_tensors import KERNEL_DTYPES, PLAIN_TENSORS
 
 STOCK_CLASS = "_fusedops_stock_class"  # on a patched class
 LINEAR = "torch.nn.modules.linear.Linear"
+LINEAR_LAYERS = (LINEAR, "transformers.pytorch_utils.Conv1D")  # the second holds its weight transposed
 
 
 def is_patched(module: nn.Module) -> bool:

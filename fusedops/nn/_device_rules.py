@@ -34,6 +34,13 @@ def attention_obstacle(x: Tensor, dtype: torch.dtype, training: bool) -> str | N
     return None
 
 
+@functools.cache
+def blas_is_slow() -> bool:
+    """Whether MKL runs on an AMD core with AVX-512. Elsewhere torch's float32 products are about as fast as ours."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return is_amd and torch.backends.mkl.is_available() and _sources.default_backend("cpu").name == "avx512"
+
+
 def vendor_flag_obstacle(x: Tensor, flag: str | None) -> str | None:
     """`flag` is the argument, if any, by which a call asks for a vendor's kernel. None of those runs on the CPU."""
     return f"`{flag}` asks for another library's kernel" if x.is_cuda and flag else None

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedops.nn._bypass import (
-    LINEAR,
+    LINEAR_LAYERS,
     call_obstacle,
     child_obstacle,
     definer,
@@ -28,7 +28,6 @@ from fusedops.ops.dropout import dropout
 from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gated_feedforward import fused_gated_feedforward
 
-_LINEARS = (LINEAR, "transformers.pytorch_utils.Conv1D")
 _DROPOUTS = ("torch.nn.modules.dropout.Dropout", "torch.nn.modules.linear.Identity")
 _NORMS = ("torch.nn.modules.normalization.LayerNorm",)
 _ACTIVATION_FUNCTIONS = ((F.relu, "relu"), (torch.relu, "relu"), (F.gelu, "gelu"), (F.silu, "silu"))
@@ -108,9 +107,9 @@ class FeedForwardBlock:
 
     def _obstacle(self, parts: dict[Any, Any], in_call: bool) -> str | None:
         for weighted, kinds in (
-            (self.linear1, _LINEARS),
-            (self.up, _LINEARS),
-            (self.linear2, _LINEARS),
+            (self.linear1, LINEAR_LAYERS),
+            (self.up, LINEAR_LAYERS),
+            (self.linear2, LINEAR_LAYERS),
             (self.norm, _NORMS),
         ):
             if weighted and (

@@ -6,7 +6,7 @@ without and once with them, and both runs have to drop the same elements.
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
@@ -20,6 +20,17 @@ LEAST_DROPOUT = 2**12  # elements
 LEAST_LOGITS = 2**14
 LEAST_NORMALISED = 2**13
 LEAST_ATTENTION = 2**19  # without dropout: the queries' elements times the number of keys
+
+# Multiply-adds times the weight's shorter side, without and with gradients. Measured on two Zen 4 cores.
+_LEAST_LINEAR = 2**30, 2**32
+_NARROWEST_LINEAR = 32
+_READING_WEIGHTS = 12  # takes as long as multiplying by so many rows, and there we gain the most
+
+
+def is_small_linear(elements: int, inputs: int, outputs: int) -> bool:
+    records, side = is_grad_enabled(), min(inputs, outputs)
+    work = (elements + (0 if records else _READING_WEIGHTS * inputs)) * outputs
+    return side < _NARROWEST_LINEAR or work * side < _LEAST_LINEAR[records]
 
 
 def is_small_inference(module: nn.Module, x: Any, block: str) -> bool:

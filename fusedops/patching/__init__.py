@@ -94,12 +94,14 @@ def _report_block(report: PatchReport, name: str, module: nn.Module, obstacle: s
 
 
 def _patch_module(report: PatchReport, name: str, module: nn.Module, covered: set[nn.Module]) -> None:
-    stock, blocks_before, attributes_before = before = _patch_of(module) or (type(module), (), ())
+    stock, blocks_before, attributes_before, layers_before = before = _patch_of(module) or (type(module), (), (), ())
     blocks, refusal = _find_blocks(module, stock, covered)
     blocks = tuple(sorted({*blocks_before, *blocks}))
     attributes = finding.function_attributes(module)
-    kinds = finding.kinds_of_call(module)
-    after = stock, blocks, tuple(sorted({*attributes_before, *attributes}))
+    # The code of a known or registered block is run as it was tried.
+    layers = set() if module in covered or known_blocks.known_name(stock) else finding.linear_layers(module, blocks)
+    kinds = finding.kinds_of_call(module) | ({calls.LINEAR} if layers else set())
+    after = stock, blocks, tuple(sorted({*attributes_before, *attributes})), tuple(sorted({*layers_before, *layers}))
     if (blocks or kinds) and (after != before or not _patch_of(module)):
         try:
             new = patched_class(*after)

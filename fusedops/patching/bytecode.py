@@ -95,9 +95,15 @@ def copy_of(
     """The same code, which asks `find_global` each time that it reads a global, and has `cells` in its closure."""
     namespace = _Globals({name: function.__globals__[name] for name in _MODULE_NAMES if name in function.__globals__})
     namespace.find = find_global
-    closure = tuple({**cells_of(function), **cells}.values())
     # The interpreter specialises a code object for the globals that it meets, so the copy has its own.
-    copy = types.FunctionType(function.__code__.replace(), namespace, function.__name__, function.__defaults__, closure)
+    return variant_of(function, function.__code__.replace(), namespace, cells)
+
+
+def variant_of(
+    function: types.FunctionType, code: types.CodeType, namespace: dict[str, Any], cells: Mapping[str, types.CellType]
+) -> types.FunctionType:
+    closure = tuple({**cells_of(function), **cells}.values())
+    copy = types.FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
     copy.__module__, copy.__qualname__ = function.__module__, function.__qualname__
     return copy

@@ -5,21 +5,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusedops.nn import _size_rules, functional
-from fusedops.nn._bypass import call_obstacle
+from fusedops.nn import _device_rules, _size_rules, functional
+from fusedops.nn._bypass import LINEAR_LAYERS, call_obstacle, child_obstacle, global_hook_obstacle, is_autocast
 from fusedops.nn._device_rules import device_obstacle
 from fusedops.nn._size_rules import TOO_SMALL
-from fusedops.nn._tools import wants_stock_code
+from fusedops.nn._tools import tool_obstacle, wants_stock_code
 from fusedops.nn._unfused_calls import watchers
+from fusedops.ops import linear as _linear
 from fusedops.patching.logits import DeferredLogits
+from fusedops.runtime.torch_private import transforms_active
 
-ATTENTION, DROPOUT, LOSS, NORM = "attention", "dropout", "cross-entropy", "RMS norm"
-_OPERATORS = {ATTENTION: "sdpa", DROPOUT: "dropout", LOSS: "cross_entropy", NORM: "rms_norm"}
+ATTENTION, DROPOUT, LINEAR, LOSS, NORM = "attention", "dropout", "linear", "cross-entropy", "RMS norm"
+_OPERATORS = {ATTENTION: "sdpa", DROPOUT: "dropout", LINEAR: "linear", LOSS: "cross_entropy", NORM: "rms_norm"}
 
 _torch_attention, _torch_dropout = F.scaled_dot_product_attention, F.dropout
-_torch_cross_entropy, _torch_rms_norm = F.cross_entropy, F.rms_norm
+_torch_cross_entropy, _torch_rms_norm, _torch_linear = F.cross_entropy, F.rms_norm, F.linear
+_PLAIN = (Tensor, nn.Parameter)
 
 
 def attention(
@@ -54,18 +57,64 @@ def rms_norm(input: Any, *args: Any, **kwargs: Any) -> Any:
     return _run(NORM, obstacle, functional.rms_norm, _torch_rms_norm, (input, *args), kwargs)
 
 
+def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    if _linear_gains(input, weight, bias):
+        return _run(LINEAR, None, _linear.linear, _torch_linear, (input, weight, bias), {})
+    return _torch_linear(input, weight, bias)
+
+
+def linear_layer(module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`module.name(*args, **kwargs)`, for a child that was a linear layer when the module was patched."""
+    layer = module._modules.get(name)
+    if layer is None or name in module.__dict__:
+        return getattr(module, name)(*args, **kwargs)
+    parameters: Any = layer._parameters
+    if len(args) == 1 and not kwargs and "bias" in parameters:
+        weight, bias = parameters.get("weight"), parameters["bias"]
+        is_transposed = not isinstance(layer, nn.Linear)
+        if _linear_gains(args[0], weight, bias, is_transposed) and not (
+            child_obstacle(name, layer, LINEAR_LAYERS) or global_hook_obstacle()
+        ):
+            tensors = args[0], weight.t() if is_transposed else weight, bias
+            return _run(LINEAR, None, _linear.linear, _torch_linear, tensors, {})
+    return layer(*args, **kwargs)
+
+
+def _linear_gains(x: Any, weight: Any, bias: Any, is_transposed: bool = False) -> bool:
+    """Most calls on most machines do not, so the cheapest tests come first, and no reason is kept."""
+    if not (_device_rules.blas_is_slow() and type(x) is Tensor and type(weight) in _PLAIN and x.is_cpu):
+        return False
+    if weight.dim() != 2 or wants_stock_code(patched=True):
+        return False
+    outputs, inputs = weight.shape[::-1] if is_transposed else weight.shape
+    if _size_rules.is_small_linear(x.numel(), inputs, outputs) or x.is_nested or x.shape[-1:] != (inputs,):
+        return False
+    if bias is not None and not (type(bias) in _PLAIN and bias.shape == (outputs,) and _is_dense_float(bias)):
+        return False
+    # vmap would make one call for each sample's weight, where torch makes one for all.
+    is_usual = not (is_autocast(x) or transforms_active() or tool_obstacle())
+    return is_usual and _is_dense_float(x) and _is_dense_float(weight)
+
+
+def _is_dense_float(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided
+
+
 # By the identity of torch's function, since a global can be anything, and need not be hashable.
 REPLACEMENTS: dict[int, tuple[str, Callable[..., Any]]] = {
     id(_torch_attention): (ATTENTION, attention),
     id(_torch_dropout): (DROPOUT, dropout),
+    id(_torch_linear): (LINEAR, linear),
     id(_torch_cross_entropy): (LOSS, cross_entropy),
     id(_torch_rms_norm): (NORM, rms_norm),
 }
 
 
 def device_keeps_torchs(kind: str, x: Tensor, load: bool) -> str | None:
-    if kind in (ATTENTION, DROPOUT) and not (x.is_cpu or (x.is_meta and not load)):
+    if kind in (ATTENTION, DROPOUT, LINEAR) and not (x.is_cpu or (x.is_meta and not load)):
         return f"torch's own is used on {x.device.type}"
+    if kind == LINEAR and not (x.dtype is torch.float32 and _device_rules.blas_is_slow()):
+        return "torch's own is as fast"
     return device_obstacle(_OPERATORS[kind], x, x.dtype, patched=True, load=load)
 
 

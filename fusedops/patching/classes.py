@@ -15,8 +15,8 @@ from torch import nn
 from fusedops.nn._bypass import STOCK_CLASS
 from fusedops.nn._tools import is_being_compiled, refuse_script
 from fusedops.nn._unfused_calls import watchers
-from fusedops.patching import logits
-from fusedops.patching.finding import block_of, prepare, redirected_methods
+from fusedops.patching import linears, logits
+from fusedops.patching.finding import block_of, methods_calling, prepare, redirected_methods
 from fusedops.patching.redirecting import redirected
 
 PATCH = "_fusedops_patch"  # on a patched class: the arguments that made it
@@ -25,15 +25,18 @@ PATCH = "_fusedops_patch"  # on a patched class: the arguments that made it
 _FIRST_RELEASES_METHODS = ("feed_forward_chunk", "ff_chunk", "forward")
 
 
-def patched_class(stock: type, blocks: tuple[str, ...] = (), attributes: tuple[str, ...] = ()) -> type:
-    """`blocks` names the methods that are fused whole, and `attributes` those that hold a function to redirect."""
-    return _patched_class(stock, blocks, attributes)
+Names = tuple[str, ...]
+
+
+def patched_class(stock: type, blocks: Names = (), attributes: Names = (), layers: Names = ()) -> type:
+    """Named are the methods to fuse whole, the attributes that hold a function to redirect, and the linear layers."""
+    return _patched_class(stock, blocks, attributes, layers)
 
 
 @functools.cache
-def _patched_class(stock: Any, blocks: tuple[str, ...], attributes: tuple[str, ...]) -> type:
+def _patched_class(stock: Any, blocks: Names, attributes: Names, layers: Names) -> type:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_patched, (stock, blocks, attributes), self.__getstate__()
+        return _new_patched, (stock, blocks, attributes, layers), self.__getstate__()
 
     def set_state(self: nn.Module, state: Any) -> None:
         stock.__setstate__(self, state)
@@ -44,12 +47,14 @@ def _patched_class(stock: Any, blocks: tuple[str, ...], attributes: tuple[str, .
 
     # `forward` is where the logits are deferred, whichever method or child then takes the loss.
     calling = redirected_methods(stock, attributes) | (set() if blocks else {"forward"})
+    calling |= methods_calling(stock, layers) - set(blocks)
     return type(
         stock.__name__,
         (stock,),
         {
-            **{name: _method(stock, name, name in blocks, name in calling) for name in (*blocks, *calling)},
+            **{name: _method(stock, name, name in blocks, name in calling, layers) for name in (*blocks, *calling)},
             **{name: _redirecting_property(stock, name) for name in attributes},
+            **linears.stand_ins(layers),
             "__module__": stock.__module__,
             "__qualname__": stock.__qualname__,
             "__doc__": stock.__doc__,
@@ -57,12 +62,12 @@ def _patched_class(stock: Any, blocks: tuple[str, ...], attributes: tuple[str, .
             "__setstate__": set_state,
             "__prepare_scriptable__": prepare_scriptable,
             STOCK_CLASS: stock,
-            PATCH: (stock, blocks, attributes),
+            PATCH: (stock, blocks, attributes, layers),
         },
     )
 
 
-def _method(stock: type, name: str, is_block: bool, makes_calls: bool) -> Callable[..., Any]:
+def _method(stock: type, name: str, is_block: bool, makes_calls: bool, layers: Names) -> Callable[..., Any]:
     block = block_of(stock, name) if is_block else None
 
     def unchanged(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +76,8 @@ def _method(stock: type, name: str, is_block: bool, makes_calls: bool) -> Callab
     def redirecting(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_being_compiled():
             return getattr(stock, name)(self, *args, **kwargs)
-        function = redirected(getattr(stock, name))
+        function = getattr(stock, name)
+        function = redirected(linears.through_stand_ins(function, layers) if layers else function)
         if not watchers and logits.DROPS_LOGITS not in self.__dict__:
             return function(self, *args, **kwargs)
         return _run_attended(self, functools.partial(function, self, *args, **kwargs), name == "forward")
@@ -123,11 +129,11 @@ def blank(cls: type) -> Any:
     return object.__new__(cls)
 
 
-def _new_patched(stock: type, blocks: tuple[str, ...] | None = None, attributes: tuple[str, ...] = ()) -> nn.Module:
+def _new_patched(stock: type, blocks: Names | None = None, attributes: Names = (), layers: Names = ()) -> nn.Module:
     """Pickles of patched models name this function: it must keep its name, its module and its arguments."""
     if blocks is None:
         blocks = (next(name for name in _FIRST_RELEASES_METHODS if hasattr(stock, name)),)
-    return blank(patched_class(stock, tuple(name for name in blocks if hasattr(stock, name)), attributes))
+    return blank(patched_class(stock, tuple(name for name in blocks if hasattr(stock, name)), attributes, layers))
 
 
 _new_patched.__module__ = "fusedops.nn.patching"

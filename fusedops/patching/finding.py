@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from fusedops.patching import bytecode, calls
+from fusedops.patching import bytecode, calls, linears
 from fusedops.patching.known_blocks import KNOWN_BLOCKS, Block, known_name
 from fusedops.patching.recognition.facts import kind_of, stock_class
 from fusedops.patching.recognition.plans import Plan, RecognisedBlock
@@ -124,8 +124,21 @@ def kinds_of_call(module: nn.Module) -> set[str]:
     """Those that the module makes itself. A loss layer's counts too, so that its parent can defer the logits."""
     methods = _own_methods(stock_class(type(module))).values()
     kinds = set[str]().union(*function_attributes(module).values(), *map(reach, methods))
+    if kind_of(module) == "linear":  # it keeps its class, and its parent makes the call
+        kinds.discard(calls.LINEAR)
     has_loss_layer = any(isinstance(child, nn.CrossEntropyLoss) for child in module.children())
     return kinds | {calls.LOSS} if has_loss_layer and methods else kinds
+
+
+def linear_layers(module: nn.Module, blocks: Iterable[str]) -> set[str]:
+    """The children that are linear layers, and that a method other than `blocks` calls."""
+    methods = _own_methods(stock_class(type(module)))
+    called = set[str]().union(*(linears.called_on_self(methods[name]) for name in methods.keys() - set(blocks)))
+    return {name for name in called if linears.is_linear_layer(module._modules.get(name))}
+
+
+def methods_calling(stock: type, layers: Iterable[str]) -> set[str]:
+    return {name for name, each in _own_methods(stock).items() if not linears.called_on_self(each).isdisjoint(layers)}
 
 
 def redirected_methods(stock: type, attributes: Iterable[str]) -> set[str]:

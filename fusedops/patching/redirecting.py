@@ -1,4 +1,4 @@
-"""Sends a method's calls of attention, dropout, the loss and the RMS norm to `calls`, and changes nothing else.
+"""Sends a method's calls of attention, dropout and the other functions in `calls` there, and changes nothing else.
 
 The method runs as a copy of its own code, in which the names that lead to those functions lead to ours. So the scope is
 the text of the method and its helpers, not the time of a call: whatever checkpointing runs again meets the same
@@ -22,7 +22,7 @@ DEPTH = 6
 
 _ATTENTION_TABLE = ("transformers.modeling_utils", "AttentionInterface")
 _LOSS_LAYER = nn.CrossEntropyLoss
-_MULTI_HEAD_ATTENTION = F.multi_head_attention_forward
+_MULTI_HEAD_ATTENTION = ("multi_head_attention_forward", "_in_projection_packed", "_in_projection")
 
 
 def reach(value: Any, depth: int = DEPTH) -> frozenset[str]:
@@ -55,7 +55,8 @@ def _is_attention_table(value: Any) -> bool:
 @functools.lru_cache(maxsize=8192)
 def _leads(function: types.FunctionType, depth: int) -> dict[tuple[bool, tuple[str, ...]], frozenset[str]]:
     """The dotted names in a function that reach something, and whether each starts at a global."""
-    if not (bytecode.is_model_code(function) or function is _MULTI_HEAD_ATTENTION):
+    is_torchs_attention = function.__globals__ is vars(F) and function.__name__ in _MULTI_HEAD_ATTENTION
+    if not (bytecode.is_model_code(function) or is_torchs_attention):
         return {}
     if not bytecode.can_be_copied(function.__code__):
         return {}

@@ -402,7 +402,7 @@ def test_the_report_says_what_was_fused_and_why_the_rest_was_not():
         "fusedops.patch: 4 fused, 3 skipped",
         "  fused   layers.* (3): TransformerEncoderLayer",
         "  fused   ours: GRU",
-        "  calls   layers.*.self_attn (3): attention, dropout",
+        "  calls   layers.*.self_attn (3): attention, dropout, linear",
         "  calls   tanh.self_attn: attention, dropout",
         "  calls   tanh.multihead_attn: attention, dropout",
         "  calls   own.self_attn: attention, dropout",

@@ -1,19 +1,24 @@
 """A small model of any of transformers' language-model families, and one training step of it, stock beside patched."""
 
+import contextlib
 import copy
 import inspect
+from unittest import mock
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 import fusedops
+from fusedops.nn import _device_rules, _size_rules
 from tests.op_calls import RecordCalls
 
 WIDTH, HEADS, LAYERS, VOCABULARY, BATCH, LENGTH = 128, 4, 2, 320, 2, 128
 MOST_PARAMETERS = 30e6
-# Of the norm of the whole gradient, in float32.
+# Of the norm of each parameter's gradient, in float32.
 TOLERANCE = 1e-4
+# A gradient that is zero but for rounding, as a key's bias has, counts as this share of the largest.
+LEAST_SHARE = 1e-4
 
 FAMILIES = {
     family: auto_class
@@ -102,13 +107,13 @@ def batch(model):
 
 
 def step(model):
-    """The loss, and all the gradients as one vector."""
+    """The loss, and the gradient of each parameter."""
     torch.manual_seed(0)
     loss = model(**batch(model)).loss
     loss.backward()
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in model.named_parameters()}
     model.zero_grad()
-    return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+    return {"loss": loss.detach()}, gradients
 
 
 def _line(error):
@@ -120,7 +125,7 @@ def _stock_and_results(family, fills_unset=False):
     try:
         stock = build(family, fills_unset)
         expected = step(copy.deepcopy(stock))
-        if not all(each.isfinite().all() for each in expected):
+        if not all(each.isfinite().all() for tensors in expected for each in tensors.values()):
             raise ValueError("the stock model's results are not finite")
         return stock, expected
     except Exception:
@@ -130,7 +135,18 @@ def _stock_and_results(family, fills_unset=False):
 
 
 def _distance(got, expected):
-    return ((got - expected).norm() / expected.norm()).item()
+    """The largest among the tensors, each over its own norm."""
+    norms = torch.stack([each.double().norm() for each in expected.values()])
+    errors = torch.stack([(got[name].double() - each).norm() for name, each in expected.items()])
+    return (errors / norms.clamp(min=LEAST_SHARE * norms.max())).max().item()
+
+
+@contextlib.contextmanager
+def _on_every_linear_layer():
+    """At this width, and on most CPUs, they would stay torch's."""
+    with mock.patch.object(_size_rules, "_LEAST_LINEAR", (0, 0)):
+        with mock.patch.object(_device_rules, "blas_is_slow", lambda: True):
+            yield
 
 
 def _is_rounding(models, index, ours, theirs):
@@ -149,10 +165,11 @@ def survey(family):
     try:
         for keep_logits in (True, False):
             fusedops.patch(patched, keep_logits=keep_logits)
-            with RecordCalls() as record:
+            with RecordCalls() as record, contextlib.nullcontext() if keep_logits else _on_every_linear_layer():
                 got = step(copy.deepcopy(patched))  # some keep a graph from one step to the next
             ran = [kind for kind, operators in KINDS.items() if any(map(record.count, operators))]
             result["ran"] = ran if keep_logits else result["ran"]
+            result["linear layers"] = record.count("linear")
             result["linear loss"] = record.count("linear_cross_entropy") > 0
             for index, what in enumerate(("loss", "gradient")):
                 difference = _distance(got[index], expected[index])
