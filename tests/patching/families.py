@@ -144,9 +144,11 @@ def _distance(got, expected):
 @contextlib.contextmanager
 def _on_every_linear_layer():
     """At this width, and on most CPUs, they would stay torch's."""
-    with mock.patch.object(_size_rules, "_LEAST_LINEAR", (0, 0)):
-        with mock.patch.object(_device_rules, "blas_is_slow", lambda: True):
-            yield
+    with (
+        mock.patch.object(_size_rules, "_LEAST_LINEAR", (0, 0)),
+        mock.patch.object(_device_rules, "blas_is_slow", lambda: True),
+    ):
+        yield
 
 
 def _is_rounding(models, index, ours, theirs):

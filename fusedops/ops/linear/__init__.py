@@ -1,25 +1,35 @@
 """`torch.nn.functional.linear` on our GEMM. It fuses nothing, so only `patch` uses it, where torch's BLAS is slow."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from fusedops.ops._builtin import builtin
 from fusedops.ops.linear import formula
-from fusedops.runtime.torch_private import transforms_active
+from fusedops.runtime.torch_private import forward_mode_active, transforms_active
 
 _ops = builtin("linear")
 _ops.linear.set_formula(formula.linear)
-_ops.frozen_linear.set_formula(formula.linear)
 
 
-@_ops.frozen_linear.set_grad
-def _frozen_linear_grad(weight: Tensor, grad_out: Tensor) -> tuple[Tensor, None, None]:
-    """For higher derivatives. Taken through the formula, they would need the input to be kept."""
-    return grad_out @ weight, None, None
+class _FrozenLinear(torch.autograd.Function):
+    """Like torch, this does not keep an input that only the weight's gradient would read."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        ctx.save_for_backward(weight)
+        return _ops.linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None, Tensor | None]:
+        (weight,) = ctx.saved_tensors
+        grad_bias = grad_out.sum_to_size(weight.shape[0]) if ctx.needs_input_grad[2] else None
+        return linear(grad_out, weight.t()), None, grad_bias
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # A transform's tensor does not say whether an outer transform wants its gradient.
-    is_frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad) or transforms_active())
+    is_frozen = torch.is_grad_enabled() and not (weight.requires_grad or transforms_active() or forward_mode_active())
     # Copied once here, and not again for the backward pass.
-    out: Tensor = (_ops.frozen_linear if is_frozen else _ops.linear)(input.contiguous(), weight, bias)
+    out: Tensor = (_FrozenLinear.apply if is_frozen else _ops.linear)(input.contiguous(), weight, bias)
     return out
