@@ -74,6 +74,10 @@ def weight_and_bias(child: Any) -> tuple[Any, Any]:
     return getattr(child, "weight", None), getattr(child, "bias", None)
 
 
+def widths(linear: Any) -> tuple[int, int]:
+    return (linear.in_features, linear.out_features) if isinstance(linear, nn.Linear) else (linear.nx, linear.nf)
+
+
 def child_obstacle(path: str, child: Any, stock: Container[str]) -> str | None:
     """Why `child` must be called, if it must. `stock` names the classes whose `forward` the fused block computes."""
     if child is None:

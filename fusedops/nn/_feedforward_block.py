@@ -20,6 +20,7 @@ from fusedops.nn._bypass import (
     is_patched,
     weight_and_bias,
     weights_obstacle,
+    widths,
 )
 from fusedops.nn._device_rules import device_obstacle
 from fusedops.nn._tools import wants_stock_code
@@ -124,10 +125,10 @@ class FeedForwardBlock:
             return obstacle
         if self.norm and (obstacle := _norm_obstacle(self.norm, parts[self.norm])):
             return obstacle
-        first = _widths(parts[self.linear1])
-        if self.operator == "feedforward" and first[0] != _widths(parts[self.linear2])[1]:
+        first = widths(parts[self.linear1])
+        if self.operator == "feedforward" and first[0] != widths(parts[self.linear2])[1]:
             return f"`{self.linear2}` does not return to the width of the input"
-        if self.up and _widths(parts[self.up]) != first:
+        if self.up and widths(parts[self.up]) != first:
             return f"`{self.up}` and `{self.linear1}` differ in shape"
         return global_hook_obstacle()
 
@@ -200,10 +201,6 @@ class FeedForwardBlock:
 def _in_by_out(linear: Any) -> tuple[Tensor, Tensor | None]:
     weight, bias = weight_and_bias(linear)
     return weight.t() if isinstance(linear, nn.Linear) else weight, bias
-
-
-def _widths(linear: Any) -> tuple[int, int]:
-    return (linear.in_features, linear.out_features) if isinstance(linear, nn.Linear) else (linear.nx, linear.nf)
 
 
 def _rate(parts: dict[Any, Any], source: str | float | None) -> float:

@@ -7,8 +7,8 @@ without and once with them, and both runs have to drop the same elements.
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
+from torch._C import _is_tracing as is_tracing
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
 
 from fusedops.nn._tools import is_inference
 
@@ -16,21 +16,21 @@ TOO_SMALL = "its input is too small to gain"
 
 # Rows times the square of the width, which the products grow with. Measured on two Skylake cores, as are the others.
 _LEAST_INFERENCE = {"feedforward": 2**19, "gated_feedforward": 2**17, "torch_layer": 2**21, "rms_norm": 0}
-LEAST_DROPOUT = 2**12  # elements
-LEAST_LOGITS = 2**14
+LEAST_DROPOUT = 2**14  # elements
+LEAST_LOGITS = 2**16
 LEAST_NORMALISED = 2**13
-LEAST_ATTENTION = 2**19  # without dropout: the queries' elements times the number of keys
+LEAST_ATTENTION = 2**19, 2**17  # the queries' elements times the number of keys, without and with dropout
 
 # Multiply-adds times the weight's shorter side, without and with gradients. Measured on two Zen 4 cores.
 _LEAST_LINEAR = 2**30, 2**32
-_NARROWEST_LINEAR = 32
+NARROWEST_LINEAR = 64
 _READING_WEIGHTS = 12  # takes as long as multiplying by so many rows, and there we gain the most
 
 
 def is_small_linear(elements: int, inputs: int, outputs: int) -> bool:
     records, side = is_grad_enabled(), min(inputs, outputs)
     work = (elements + (0 if records else _READING_WEIGHTS * inputs)) * outputs
-    return side < _NARROWEST_LINEAR or work * side < _LEAST_LINEAR[records]
+    return side < NARROWEST_LINEAR or work * side < _LEAST_LINEAR[records]
 
 
 def is_small_inference(module: nn.Module, x: Any, block: str) -> bool:

@@ -6,12 +6,14 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fusedops.runtime.torch_private import forward_mode_active
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_is_jit_tracing = torch._C._is_tracing
 
 
 def traced_as_constant(function: F) -> F:
@@ -29,7 +31,10 @@ def is_exporting_to_onnx() -> bool:
 
 def wants_stock_code(patched: bool) -> bool:
     """Whether the call is being recorded for a runtime without fusedops, as libtorch is for a model's jit trace."""
-    return is_exporting_to_onnx() or (patched and torch.jit.is_tracing())
+    # ONNX's two exporters trace in these two ways. Asking it outright takes microseconds.
+    if is_compiling():
+        return is_exporting_to_onnx()
+    return _is_jit_tracing() and (patched or is_exporting_to_onnx())
 
 
 def tool_obstacle() -> str | None:

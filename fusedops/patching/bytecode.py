@@ -82,19 +82,12 @@ def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-class _Globals(dict[str, Any]):
-    find: Callable[[str], Any]
-
-    def __missing__(self, name: str) -> Any:
-        return self.find(name)
-
-
 def copy_of(
     function: types.FunctionType, find_global: Callable[[str], Any], cells: Mapping[str, types.CellType]
 ) -> types.FunctionType:
     """The same code, which asks `find_global` each time that it reads a global, and has `cells` in its closure."""
-    namespace = _Globals({name: function.__globals__[name] for name in _MODULE_NAMES if name in function.__globals__})
-    namespace.find = find_global
+    namespace = type("Globals", (dict,), {"__missing__": staticmethod(find_global)})()
+    namespace.update({name: function.__globals__[name] for name in _MODULE_NAMES if name in function.__globals__})
     # The interpreter specialises a code object for the globals that it meets, so the copy has its own.
     return variant_of(function, function.__code__.replace(), namespace, cells)
 

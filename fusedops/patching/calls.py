@@ -29,7 +29,8 @@ def attention(
     query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0, *args: Any, **kwargs: Any
 ) -> Any:
     obstacle = _tensor_obstacle(query) or _tensor_obstacle(key)
-    if not obstacle and not dropout_p and key.dim() > 1 and query.numel() * key.shape[-2] < _size_rules.LEAST_ATTENTION:
+    least = _size_rules.LEAST_ATTENTION[bool(dropout_p)]
+    if not obstacle and key.dim() > 1 and query.numel() * key.shape[-2] < least:
         obstacle = TOO_SMALL
     ours = functional.scaled_dot_product_attention
     return _run(ATTENTION, obstacle, ours, _torch_attention, (query, key, value, attn_mask, dropout_p, *args), kwargs)
@@ -37,9 +38,9 @@ def attention(
 
 def dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     is_off = type(p) is float and (p == 0 or (training is False and 0 < p <= 1))
-    if is_off and type(input) is Tensor and not torch.jit.is_tracing():
+    if is_off and type(input) is Tensor and not torch._C._is_tracing():
         return input
-    obstacle = _tensor_obstacle(input) or _size_obstacle(input, _size_rules.LEAST_DROPOUT)
+    obstacle = _tensor_obstacle(input, _size_rules.LEAST_DROPOUT)
     return _run(DROPOUT, obstacle, functional.dropout, _torch_dropout, (input, p, training, inplace), {})
 
 
@@ -48,12 +49,12 @@ def cross_entropy(input: Any, *args: Any, **kwargs: Any) -> Any:
         if (loss := input.fused_loss(*args, **kwargs)) is not None:
             return loss
         input = input.computed("the loss has options that the fused one lacks")
-    obstacle = _tensor_obstacle(input) or _size_obstacle(input, _size_rules.LEAST_LOGITS)
+    obstacle = _tensor_obstacle(input, _size_rules.LEAST_LOGITS)
     return _run(LOSS, obstacle, functional.cross_entropy, _torch_cross_entropy, (input, *args), kwargs)
 
 
 def rms_norm(input: Any, *args: Any, **kwargs: Any) -> Any:
-    obstacle = _tensor_obstacle(input) or _size_obstacle(input, _size_rules.LEAST_NORMALISED)
+    obstacle = _tensor_obstacle(input, _size_rules.LEAST_NORMALISED)
     return _run(NORM, obstacle, functional.rms_norm, _torch_rms_norm, (input, *args), kwargs)
 
 
@@ -118,14 +119,12 @@ def device_keeps_torchs(kind: str, x: Tensor, load: bool) -> str | None:
     return device_obstacle(_OPERATORS[kind], x, x.dtype, patched=True, load=load)
 
 
-def _tensor_obstacle(x: Any) -> str | None:
+def _tensor_obstacle(x: Any, least: int = 0) -> str | None:
     if wants_stock_code(patched=True):
         return "it is being traced"
+    if type(x) is Tensor and x.numel() < least:
+        return TOO_SMALL
     return call_obstacle(x) or ("its input is nested" if x.is_nested else None)
-
-
-def _size_obstacle(x: Tensor, least: int) -> str | None:
-    return TOO_SMALL if x.numel() < least else None
 
 
 def _run(

@@ -73,11 +73,14 @@ def _method(stock: type, name: str, is_block: bool, makes_calls: bool, layers: N
     def unchanged(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(stock, name)(self, *args, **kwargs)
 
+    @functools.lru_cache(maxsize=1)
+    def copy_of(function: Any) -> Any:
+        return redirected(linears.through_stand_ins(function, layers))
+
     def redirecting(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_being_compiled():
             return getattr(stock, name)(self, *args, **kwargs)
-        function = getattr(stock, name)
-        function = redirected(linears.through_stand_ins(function, layers) if layers else function)
+        function = copy_of(getattr(stock, name))
         if not watchers and logits.DROPS_LOGITS not in self.__dict__:
             return function(self, *args, **kwargs)
         return _run_attended(self, functools.partial(function, self, *args, **kwargs), name == "forward")

@@ -131,10 +131,10 @@ def kinds_of_call(module: nn.Module) -> set[str]:
 
 
 def linear_layers(module: nn.Module, blocks: Iterable[str]) -> set[str]:
-    """The children that are linear layers, and that a method other than `blocks` calls."""
+    """The children that are linear layers which may gain, and that a method other than `blocks` calls."""
     methods = _own_methods(stock_class(type(module)))
     called = set[str]().union(*(linears.called_on_self(methods[name]) for name in methods.keys() - set(blocks)))
-    return {name for name in called if linears.is_linear_layer(module._modules.get(name))}
+    return {name for name in called if linears.may_gain(module._modules.get(name))}
 
 
 def methods_calling(stock: type, layers: Iterable[str]) -> set[str]:

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from torch import nn
-
-from fusedops.nn._bypass import LINEAR_LAYERS
+from fusedops.nn import _device_rules, _size_rules
+from fusedops.nn._bypass import LINEAR_LAYERS, widths
 from fusedops.patching import bytecode, calls
 
 _STAND_IN = "_fusedops_call_{}"
@@ -29,8 +28,11 @@ def stand_ins(names: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
     return {_STAND_IN.format(name): stand_in(name) for name in names}
 
 
-def is_linear_layer(module: nn.Module | None) -> bool:
-    return f"{type(module).__module__}.{type(module).__name__}" in LINEAR_LAYERS
+def may_gain(layer: Any) -> bool:
+    """Whether it is a linear layer, and a wide one on a CPU where ours are faster. Others are spared the detour."""
+    if f"{type(layer).__module__}.{type(layer).__name__}" not in LINEAR_LAYERS or not _device_rules.blas_is_slow():
+        return False
+    return min(widths(layer)) >= _size_rules.NARROWEST_LINEAR
 
 
 def called_on_self(method: types.FunctionType) -> set[str]:

@@ -238,5 +238,5 @@ def test_a_gru_returns_autocasts_dtype_where_torch_would_not_use_cudnn(monkeypat
     block = OnFakeDevice(nn.GRU(WIDTH, WIDTH, 2))
     with autocast(torch.bfloat16):
         assert output_dtypes(block, torch.bfloat16) == {torch.bfloat16}
-        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-        assert output_dtypes(block, torch.float32) == {torch.bfloat16}
+        with torch.backends.cudnn.flags(enabled=False):
+            assert output_dtypes(block, torch.float32) == {torch.bfloat16}

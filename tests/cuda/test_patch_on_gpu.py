@@ -33,6 +33,7 @@ def flat(parts):
 def test_a_recurrence_under_autocast_has_torchs_dtypes_and_accuracy(
     name, cudnn, lower, lowered_input, packed, monkeypatch
 ):
+    monkeypatch.setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)  # torch's test modules clear it
     monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
     stock = getattr(nn, name)(WIDTH, WIDTH, 2, bidirectional=True, device="cuda")
     x = torch.randn(9, 4, WIDTH, device="cuda").bfloat16()

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.nn.checks import randomized
 
-WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 32, 2, 96, 2, 96
+WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 32, 2, 128, 6, 96
 
 
 class Attention(nn.Module):

@@ -125,7 +125,7 @@ def test_a_loss_layer_made_in_the_call_is_still_one():
 def test_multihead_attention(batch_first):
     stock = randomized(nn.MultiheadAttention(WIDTH, HEADS, batch_first=batch_first))
     patched, x = patched_copy(stock), activations() if batch_first else sample(LENGTH, BATCH, WIDTH)
-    masks = {"key_padding_mask": torch.arange(LENGTH) >= torch.tensor([[LENGTH], [9]])}
+    masks = {"key_padding_mask": torch.arange(LENGTH) >= torch.linspace(9, LENGTH, BATCH)[:, None]}
     assert_matches(patched, stock, x, x, x, need_weights=False, calls={"sdpa": 1}, **masks)
     assert_matches(patched, stock, x, x, x, calls={"sdpa": 0}, **masks)  # it returns the matrix
 
