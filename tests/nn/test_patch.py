@@ -405,7 +405,7 @@ def test_the_report_says_what_was_fused_and_why_the_rest_was_not():
         "  calls   layers.*.self_attn (3): attention, dropout, linear",
         "  calls   tanh.self_attn: attention, dropout, linear",
         "  calls   tanh.multihead_attn: attention, dropout, linear",
-        "  calls   own.self_attn: attention, dropout",
+        "  calls   own.self_attn: attention, dropout, linear",
         "  calls   elsewhere (16): dropout",
         "  skipped tanh: `activation` is not relu, gelu or silu",
         "  skipped own: OwnForward overrides `forward`",
