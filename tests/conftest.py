@@ -13,7 +13,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fusedops.nn import _device_rules
-from fusedops.ops import _sources
+from fusedops.ops import _small_calls, _sources
 from fusedops.ops._builtin import select_backend
 from tests.emulator import EMULATED
 
@@ -45,6 +45,7 @@ def pytest_configure(config):
     )
     config.addinivalue_line("markers", "cuda_kernels: run on CUDA and its emulator alone")
     config.addinivalue_line("markers", "on_backend: given to every test that takes `backend` or `device`")
+    config.addinivalue_line("markers", "small_calls: drop-ins leave small calls to torch, as they do for users")
     config.addinivalue_line("markers", "slow: left out unless `-m` asks for it")
     chosen_backends(config)
 
@@ -79,8 +80,13 @@ def device(backend):
 
 @pytest.fixture(autouse=True)
 def _fresh_state(request, monkeypatch):
-    """Selects the test's back end, or else the CPU's usual one, and seeds torch. `patch` acts alike on every CPU."""
+    """Selects the test's back end, or else the CPU's usual one, and seeds torch.
+
+    `patch` acts alike on every CPU, and a drop-in runs its kernel on the smallest call.
+    """
     monkeypatch.setattr(_device_rules, "blas_is_slow", lambda: True)
+    if not request.node.get_closest_marker("small_calls"):
+        monkeypatch.setattr(_small_calls, "LEAST", dict.fromkeys(_small_calls.LEAST, 0))
     uses_backend = "backend" in request.fixturenames
     select_backend(request.getfixturevalue("backend") if uses_backend else _sources.default_backend("cpu"))
     torch.manual_seed(0)

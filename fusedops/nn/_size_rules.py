@@ -1,7 +1,6 @@
 """The sizes below which a patched model keeps torch's code on the CPU, since our call would cost more than it saves.
 
-Wherever masks are drawn, the choice must not depend on whether gradients are on: checkpointing runs a block once
-without and once with them, and both runs have to drop the same elements.
+The drop-ins' own are in ops/_small_calls.py, whose rule about masks holds here too.
 """
 
 from typing import Any
@@ -14,12 +13,9 @@ from fusedops.nn._tools import is_inference
 
 TOO_SMALL = "its input is too small to gain"
 
-# Rows times the square of the width, which the products grow with. Measured on two Skylake cores, as are the others.
+# Rows times the square of the width, which the products grow with. Measured on two Skylake cores.
 _LEAST_INFERENCE = {"feedforward": 2**19, "gated_feedforward": 2**17, "torch_layer": 2**21, "rms_norm": 0}
-LEAST_DROPOUT = 2**14  # elements
-LEAST_LOGITS = 2**16
-LEAST_NORMALISED = 2**13
-LEAST_ATTENTION = 2**19, 2**17  # the queries' elements times the number of keys, without and with dropout
+LEAST_NORMALISED = 2**13  # elements
 
 # Multiply-adds times the weight's shorter side, without and with gradients. Measured on two Zen 4 cores.
 _LEAST_LINEAR = 2**30, 2**32

@@ -14,6 +14,7 @@ from fusedops.nn._size_rules import TOO_SMALL
 from fusedops.nn._tools import tool_obstacle, wants_stock_code
 from fusedops.nn._unfused_calls import watchers
 from fusedops.ops import linear as _linear
+from fusedops.ops._small_calls import is_small_attention, is_small_dropout, is_small_loss
 from fusedops.patching.logits import DeferredLogits
 from fusedops.runtime.torch_private import transforms_active
 
@@ -28,10 +29,8 @@ _PLAIN = (Tensor, nn.Parameter)
 def attention(
     query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0, *args: Any, **kwargs: Any
 ) -> Any:
-    obstacle = _tensor_obstacle(query) or _tensor_obstacle(key)
-    least = _size_rules.LEAST_ATTENTION[bool(dropout_p)]
-    if not obstacle and key.dim() > 1 and query.numel() * key.shape[-2] < least:
-        obstacle = TOO_SMALL
+    is_small = is_small_attention(query, key, value, dropout_p)
+    obstacle = TOO_SMALL if is_small else _tensor_obstacle(query) or _tensor_obstacle(key)
     ours = functional.scaled_dot_product_attention
     return _run(ATTENTION, obstacle, ours, _torch_attention, (query, key, value, attn_mask, dropout_p, *args), kwargs)
 
@@ -40,7 +39,7 @@ def dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False
     is_off = type(p) is float and (p == 0 or (training is False and 0 < p <= 1))
     if is_off and type(input) is Tensor and not torch._C._is_tracing():
         return input
-    obstacle = _tensor_obstacle(input, _size_rules.LEAST_DROPOUT)
+    obstacle = TOO_SMALL if is_small_dropout(input) else _tensor_obstacle(input)
     return _run(DROPOUT, obstacle, functional.dropout, _torch_dropout, (input, p, training, inplace), {})
 
 
@@ -49,12 +48,12 @@ def cross_entropy(input: Any, *args: Any, **kwargs: Any) -> Any:
         if (loss := input.fused_loss(*args, **kwargs)) is not None:
             return loss
         input = input.computed("the loss has options that the fused one lacks")
-    obstacle = _tensor_obstacle(input, _size_rules.LEAST_LOGITS)
+    obstacle = TOO_SMALL if is_small_loss(input) else _tensor_obstacle(input)
     return _run(LOSS, obstacle, functional.cross_entropy, _torch_cross_entropy, (input, *args), kwargs)
 
 
 def rms_norm(input: Any, *args: Any, **kwargs: Any) -> Any:
-    obstacle = _tensor_obstacle(input, _size_rules.LEAST_NORMALISED)
+    obstacle = _tensor_obstacle(input) or (TOO_SMALL if input.numel() < _size_rules.LEAST_NORMALISED else None)
     return _run(NORM, obstacle, functional.rms_norm, _torch_rms_norm, (input, *args), kwargs)
 
 
@@ -119,11 +118,9 @@ def device_keeps_torchs(kind: str, x: Tensor, load: bool) -> str | None:
     return device_obstacle(_OPERATORS[kind], x, x.dtype, patched=True, load=load)
 
 
-def _tensor_obstacle(x: Any, least: int = 0) -> str | None:
+def _tensor_obstacle(x: Any) -> str | None:
     if wants_stock_code(patched=True):
         return "it is being traced"
-    if type(x) is Tensor and x.numel() < least:
-        return TOO_SMALL
     return call_obstacle(x) or ("its input is nested" if x.is_nested else None)
 
 

@@ -33,6 +33,13 @@ int worker_count(const Attention& attention) {
   return cpu::worker_count(head_count(attention) * head_cost, kGrain);
 }
 
+// How many heads lie side by side in a cache line. They are taken in turn, or each would fetch the line again.
+int64_t heads_in_a_line(const Attention& attention) {
+  constexpr int64_t kLineBytes = 64;
+  const int64_t bytes = attention.q.head_stride * size_of(attention.dtype);
+  return bytes > 0 ? std::clamp<int64_t>(kLineBytes / bytes, 1, attention.heads) : 1;
+}
+
 // How many heads of all rows share each [R, K] slice. 0 unless it varies with both query and key.
 int64_t sharers_of(const Attention& attention, const Strides& strides) {
   int64_t sharers = strides.head == 0 ? attention.heads : 1;
@@ -111,10 +118,10 @@ Schedule Schedule::forward(const Attention& attention) {
 }
 
 Schedule Schedule::backward(const Attention& attention) {
-  // A team holds k twice, v, d_k, d_v and two blocks of scores, and may need a copy of a gradient's slice.
+  // A team holds k twice, v, d_k, d_v and two blocks of scores, and may need copies of a gradient's slices.
   const int64_t channel_bytes = attention.keys * acc_bytes(attention);
   const int64_t team_bytes = (widths(attention) * 2 + attention.width() + 2 * kQueryBlock) * channel_bytes +
-                             shared_gradients(attention) * score_bytes(attention);
+                             shared_gradients(attention) * heads_in_a_line(attention) * score_bytes(attention);
   const int workers = worker_count(attention);
   const int64_t most_teams = std::max<int64_t>(kBackwardBytes / team_bytes, 2);
   const int64_t most_members = std::clamp<int64_t>(attention.keys / kFewestMemberKeys, 1, workers);
@@ -146,10 +153,12 @@ Schedule::Schedule(const Attention& attention, int most_teams, int members, int6
   }
   // Otherwise the sharers of a pair bias's slice come together.
   const Strides* shared = most_shared_strides(attention);
+  const int64_t neighbours = heads_in_a_line(attention);
   std::vector<std::pair<int64_t, int64_t>> order(heads);
   for (int64_t index = 0; index < heads; ++index) {
     const int64_t row = index / attention.heads;
-    order[index] = {shared ? attention.offset(*shared, row, index % attention.heads) : 0, index};
+    const int64_t first_in_line = index % attention.heads / neighbours * neighbours;
+    order[index] = {shared ? attention.offset(*shared, row, first_in_line) : 0, index};
   }
   if (shared) {
     std::sort(order.begin(), order.end());

@@ -20,7 +20,7 @@ __attribute__((flatten)) void activate_rows(const ActivateBlock& block) {
     T* hidden = row_or_null<T>(block.hidden, row);
     T* grad = row_or_null<T>(block.grad, row);
     const auto factors = mask.draw(block.row + row, block.col, cols);
-    for_each_bundle<T>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
+    for_each_bundle<T, kBundleVectors / 2>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
       const auto [value, slope] = evaluate<Kind>(load(product + col, count));
       const auto factor = generate<T>(count, [&](int offset) { return factors[col + offset]; });
       if (!Backward || hidden) {

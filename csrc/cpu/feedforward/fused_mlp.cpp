@@ -17,6 +17,11 @@ namespace {
 // much as some 12 rows do.
 constexpr int64_t kChunkBytes = 4 << 20;
 constexpr int64_t kMinChunkRows = 1024;
+// Up to this many rows, the threads split the hidden units instead. Each takes at least a panel of them, and enough
+// weights to pay for waking it. Its term of the result must be added to the others, so it takes a unit for each row.
+constexpr int64_t kMostRowsByUnits = 256;
+constexpr int64_t kLeastUnits = 64;
+constexpr int64_t kLeastWeights = 1 << 14;
 
 // `temporaries` matrices of a chunk's rows are alive at once.
 int64_t chunk_rows(const Mlp& mlp, int temporaries) {
@@ -44,23 +49,57 @@ Matrix block_under(const Strip& strip, const Matrix& matrix) {
   return matrix.block(strip.row, strip.col, strip.sums.rows, strip.sums.cols);
 }
 
+// hidden = the activations of some of the hidden units.
 template <typename T>
-void forward(const Mlp& whole, const Matrix& y) {
+void form_hidden(const Mlp& mlp, Range units, const Matrix& hidden) {
+  const Matrix product = mlp.product.col_range(units.begin, units.size());
+  const auto epilogue = [&](const Strip& strip) {
+    round_in_place(strip.sums, hidden.dtype);
+    if (product) {
+      copy_matrix(strip.sums, block_under(strip, product));
+    }
+    activate_block<T>({mlp.activation, mlp.dropout, strip.row, units.begin + strip.col, strip.sums, strip.sums});
+  };
+  gemm(mlp.a, mlp.w1.col_range(units.begin, units.size()), hidden,
+       {false, mlp.bias1.col_range(units.begin, units.size()), epilogue, {product}});
+}
+
+// Each worker takes some hidden units through both products. They stay in its cache, and the threads meet only once.
+template <typename T>
+void forward_by_units(const Mlp& mlp, const Matrix& y, int workers) {
+  const int64_t size = y.rows * y.cols;
+  const Scratch<T> terms(workers * size);
+  parallel_workers(workers, [&](int worker) {
+    const Range units = share(mlp.w1.cols, worker, workers, kLanes<T>);
+    const Temporary memory(y.rows, units.size(), mlp.w1.dtype);
+    const Matrix hidden = memory.first_rows(y.rows);
+    form_hidden<T>(mlp, units, hidden);
+    gemm(hidden, mlp.w2.row_range(units.begin, units.size()), Matrix::of(&terms[worker * size], y.rows, y.cols, y.cols),
+         {false, worker == 0 ? mlp.bias2 : Matrix{}});
+  });
+  sum_rows(Matrix::of(terms.data(), workers, size, size), {y.data, y.dtype, 1, size, size});
+}
+
+template <typename T>
+void forward_by_rows(const Mlp& whole, const Matrix& y) {
   const int64_t step = chunk_rows(whole, 1);
   const Temporary hiddens(step, whole.w1.cols, whole.w1.dtype);
   for (int64_t first = 0; first < y.rows; first += step) {
     const int64_t rows = std::min(step, y.rows - first);
     const Mlp mlp = whole.row_range(first, rows);
     const Matrix hidden = hiddens.first_rows(rows);
-    const auto epilogue = [&](const Strip& strip) {
-      round_in_place(strip.sums, hidden.dtype);
-      if (mlp.product) {
-        copy_matrix(strip.sums, block_under(strip, mlp.product));
-      }
-      activate_block<T>({mlp.activation, mlp.dropout, strip.row, strip.col, strip.sums, strip.sums});
-    };
-    gemm(mlp.a, mlp.w1, hidden, {false, mlp.bias1, epilogue, {mlp.product}});
+    form_hidden<T>(mlp, {0, hidden.cols}, hidden);
     gemm(hidden, mlp.w2, y.row_range(first, rows), {false, mlp.bias2});
+  }
+}
+
+template <typename T>
+void forward(const Mlp& mlp, const Matrix& y) {
+  const int workers = worker_count(mlp.w1.cols, std::max(kLeastUnits, kLeastWeights / mlp.w1.rows));
+  if (workers > 1 && y.rows <= std::min(kMostRowsByUnits, mlp.w1.cols / workers) && y.row_stride == y.cols) {
+    forward_by_units<T>(mlp, y, workers);
+  } else {
+    forward_by_rows<T>(mlp, y);
   }
 }
 

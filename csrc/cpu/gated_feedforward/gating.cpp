@@ -29,7 +29,7 @@ __attribute__((flatten)) void gate_rows(const Gating& block, int64_t first_col) 
     T* grad = row_or_null<T>(block.grad, row);
     T* grad_up = row_or_null<T>(block.grad_up, row);
     const auto factors = mask.draw(row, first_col, cols);
-    for_each_bundle<T>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
+    for_each_bundle<T, kBundleVectors / 2>(cols, [=](int64_t col, auto count) __attribute__((always_inline)) {
       const auto [value, slope] = evaluate<Kind>(load(gate + col, count));
       const auto factor = generate<T>(count, [&](int offset) { return factors[col + offset]; });
       const auto linear = load(up + col, count);

@@ -1,10 +1,10 @@
 // Each direction reads and writes memory once: the second pass over a block of rows runs in L1. The first goes over the
 // whole block, so that short rows overlap the long latencies of their sums and square roots.
 #include <array>
-#include <cmath>
 
 #include <fusedops/detail/cpu/bundle.h>
 #include <fusedops/detail/cpu/row_blocks.h>
+#include <fusedops/detail/cpu/vec_math.h>
 
 #include "ops/rms_norm/kernels.h"
 
@@ -30,16 +30,23 @@ FUSEDOPS_INLINE T mean_product(int64_t cols, Factors factors) {
     });
     total += reduce_sum(fold_parts(sums, [](Vec<T> a, Vec<T> b) { return a + b; }));
   }
-  return T(total / cols);
+  return T(total * (1.0 / cols));
 }
 
 template <typename S, typename T = Acc<S>>
-FUSEDOPS_INLINE T inverse_rms(const S* row, int64_t cols, double eps) {
-  const T mean_square = mean_product<T>(cols, [=](int64_t col, auto count) {
+FUSEDOPS_INLINE T mean_square(const S* row, int64_t cols) {
+  return mean_product<T>(cols, [=](int64_t col, auto count) {
     const auto values = load(row + col, count);
     return std::array{values, values};
   });
-  return 1 / std::sqrt(mean_square + T(eps));
+}
+
+// Turns each row's mean square into its scale.
+template <typename T>
+FUSEDOPS_INLINE void invert_roots(T* means, int64_t rows, double eps) {
+  for_each_vector<T>(rows, [=](int64_t row, auto count) {
+    store(means + row, T(1) / sqrt(load(means + row, count) + T(eps)), count);
+  });
 }
 
 template <typename V, typename T, typename Count>
@@ -51,8 +58,9 @@ template <typename S, typename T = Acc<S>>
 void normalize_block(const Matrix input, const T* weight, double eps, const Matrix out) {
   T scales[RowBlocks::kMaxBlockRows];
   for (int64_t row = 0; row < input.rows; ++row) {
-    scales[row] = inverse_rms(input.at<S>(row), input.cols, eps);
+    scales[row] = mean_square(input.at<S>(row), input.cols);
   }
+  invert_roots(scales, input.rows, eps);
   for (int64_t row = 0; row < input.rows; ++row) {
     const S* source = input.at<S>(row);
     S* target = out.at<S>(row);
@@ -75,8 +83,9 @@ void normalize_block_grad(const Matrix input, const T* weight, double eps, const
     projections[row] = mean_product<T>(input.cols, [=](int64_t col, auto count) {
       return std::array{weighted(load(upstream + col, count), weight, col, count), load(source + col, count)};
     });
-    scales[row] = inverse_rms(source, input.cols, eps);
+    scales[row] = mean_square(source, input.cols);
   }
+  invert_roots(scales, input.rows, eps);
   for (int64_t row = 0; row < input.rows; ++row) {
     const S* source = input.at<S>(row);
     const S* upstream = grad_out.at<S>(row);

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fusedops.ops._small_calls import is_small_loss
 from fusedops.ops.cross_entropy.library import as_index, computed_in, has_kernel, is_autocast, ops
 
 
@@ -26,7 +27,8 @@ def cross_entropy(
         ignore_index: a row with this target adds nothing to the loss, and has a gradient of zeros.
         reduction: "mean", "sum" or "none".
     """
-    if size_average is None and reduce is None and has_kernel(input, target, weight, reduction, label_smoothing):
+    is_usual = size_average is None and reduce is None and not is_small_loss(input)
+    if is_usual and has_kernel(input, target, weight, reduction, label_smoothing):
         logits = input.movedim(1, -1) if input.dim() > 2 else input
         # With the classes outermost, as for an image, torch's kernel runs across the pixels and needs no transpose.
         if _fit(logits, target, weight) and (logits.dim() <= 2 or logits.stride(-1) == 1):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.ops._plain_tensors import is_plain
+from fusedops.ops._small_calls import is_small_head
 from fusedops.ops.cross_entropy import step
 from fusedops.ops.cross_entropy.library import as_index, computed_in, has_kernel, is_autocast, ops
 
@@ -36,6 +37,9 @@ def linear_cross_entropy(
     """
     _check_shapes(input, linear_weight, target, linear_bias, ignore_index)
     ignore_index = -100 if ignore_index is None else ignore_index
+    if linear_weight.dim() == 2 and is_small_head(input, linear_weight):
+        logits = F.linear(input, linear_weight, linear_bias)
+        return F.cross_entropy(logits, target, weight, None, ignore_index, None, reduction, label_smoothing)
     if not (
         has_kernel(input, target, weight, reduction, label_smoothing)
         and is_plain(linear_weight)

@@ -6,6 +6,7 @@ from torch import Tensor
 from fusedops.ops._builtin import builtin
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._plain_tensors import is_plain_on_cpu
+from fusedops.ops._small_calls import is_small_dropout
 from fusedops.ops.dropout import formula
 
 _ops = builtin("dropout")
@@ -21,7 +22,11 @@ def _dropout_grad(grad_out: Tensor, seed: Tensor, rate: float) -> Tensor:
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """In training, zeroes each element with probability `p`, and divides the others by 1 - p. It keeps no mask."""
-    if not (training is True and isinstance(p, float) and 0 < p < 1 and is_plain_on_cpu(input)):
+    if training is False and type(p) is float and 0 <= p <= 1 and type(input) is Tensor:
+        return input
+    if is_small_dropout(input) or not (
+        training is True and isinstance(p, float) and 0 < p < 1 and is_plain_on_cpu(input)
+    ):
         return torch.nn.functional.dropout(input, p, training, inplace)
     seed = draw_seeds(1, input.device)[0]
     out: Tensor

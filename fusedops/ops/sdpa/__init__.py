@@ -10,6 +10,7 @@ from fusedops.ops._builtin import builtin
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops._plain_tensors import is_plain, is_plain_on_cpu
+from fusedops.ops._small_calls import is_small_attention
 from fusedops.ops.sdpa import formula
 
 _ops = builtin("sdpa")
@@ -36,7 +37,7 @@ def scaled_dot_product_attention(
         is_causal: query i sees keys 0 to i.
         scale: by default 1 / sqrt(E).
     """
-    if not (
+    if is_small_attention(query, key, value, dropout_p) or not (
         _takes_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
         and _takes_tensors(query, key, value, enable_gqa)
         and (attn_mask is None or _takes_mask(attn_mask, query, key))

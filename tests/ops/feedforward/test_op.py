@@ -52,6 +52,15 @@ def test_masks_and_gradients_carry_across_chunks_of_rows(thread_count, device, m
 
 
 @pytest.mark.cpu_kernels
+@pytest.mark.parametrize("thread_count", [2, 3, 64])
+@pytest.mark.parametrize("variant", CASE.variants)
+def test_masks_and_gradients_when_threads_split_the_hidden_units(variant, thread_count, device, monkeypatch):
+    arguments = CASE.arguments(device, batch=1, length=11, width=130, hidden=777, **CASE.variants[variant])
+    with threads(thread_count):
+        assert_kernels_match_formula(arguments | CASE.dropout, monkeypatch)
+
+
+@pytest.mark.cpu_kernels
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("linear_layout", [False, True])
 @pytest.mark.parametrize(

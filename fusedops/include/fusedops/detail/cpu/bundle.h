@@ -97,7 +97,8 @@ FUSEDOPS_INLINE void store(S* target, const Bundle<Vec<Acc<S>>, Count>& bundle, 
   }
 }
 
-// The count of the first `size` elements of a bundle of kBundleVectors. The rest is zero on load, and not stored.
+// The count of the first `size` elements of a bundle. The rest is zero on load, and not stored.
+template <int Count>
 struct Partly {
   int size;
 };
@@ -113,23 +114,22 @@ FUSEDOPS_INLINE auto generate(Several<Count>, Make make) {
   return bundle;
 }
 
-template <typename T, typename Make>
-FUSEDOPS_INLINE auto generate(Partly count, Make make) {
-  return generate<T>(Several<kBundleVectors>{},
-                     [&](int offset) { return offset < count.size ? make(offset) : Vec<T>{}; });
+template <typename T, int Count, typename Make>
+FUSEDOPS_INLINE auto generate(Partly<Count> count, Make make) {
+  return generate<T>(Several<Count>{}, [&](int offset) { return offset < count.size ? make(offset) : Vec<T>{}; });
 }
 
-template <typename S>
-FUSEDOPS_INLINE auto load(const S* source, Partly count) {
+template <typename S, int Count>
+FUSEDOPS_INLINE auto load(const S* source, Partly<Count> count) {
   using T = Acc<S>;
   return generate<T>(count,
                      [&](int offset) { return load(source + offset, std::min(count.size - offset, kLanes<T>)); });
 }
 
-template <typename S>
-FUSEDOPS_INLINE void store(S* target, const Bundle<Vec<Acc<S>>, kBundleVectors>& bundle, Partly count) {
+template <typename S, int Count>
+FUSEDOPS_INLINE void store(S* target, const Bundle<Vec<Acc<S>>, Count>& bundle, Partly<Count> count) {
   FUSEDOPS_UNROLL
-  for (int index = 0; index < kBundleVectors; ++index) {
+  for (int index = 0; index < Count; ++index) {
     if (const int rest = count.size - index * kLanes<Acc<S>>; rest > 0) {
       store(target + index * kLanes<Acc<S>>, bundle.parts[index], std::min(rest, kLanes<Acc<S>>));
     }
@@ -147,15 +147,15 @@ FUSEDOPS_INLINE V fold_parts(const Bundle<V, Count>& bundle, Combine combine) {
   return result;
 }
 
-// for_each_vector, with Several<kBundleVectors> as the count, and Partly for what is left.
-template <typename T, typename Body>
+// for_each_vector, with Several<kBundleVectors> as the count, and Partly bundles of TailVectors for what is left.
+template <typename T, int TailVectors = kBundleVectors, typename Body>
 FUSEDOPS_INLINE void for_each_bundle(int64_t size, Body body) {
   int64_t index = 0;
   for (; index + kBundleVectors * kLanes<T> <= size; index += kBundleVectors * kLanes<T>) {
     body(index, Several<kBundleVectors>{});
   }
-  if (index < size) {
-    body(index, Partly{int(size - index)});
+  for (; index < size; index += TailVectors * kLanes<T>) {
+    body(index, Partly<TailVectors>{int(std::min<int64_t>(size - index, TailVectors * kLanes<T>))});
   }
 }
 

@@ -1,0 +1,55 @@
+"""The calls on the CPU that a drop-in leaves to torch's own function, since ours would cost more than it saves.
+
+Wherever masks are drawn, the choice must not depend on whether gradients are on: checkpointing runs a block once
+without and once with them, and both runs have to drop the same elements. The limits were measured on two Zen 4 cores.
+"""
+
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+LEAST = {
+    "dropped": 2**14,  # elements
+    "logits": 2**16,
+    "classes": 8,  # a shorter row leaves a vector mostly empty
+    "head": 2**19,  # multiply-adds of a linear loss
+    "attention": 2**20,  # multiply-adds of the scores
+    "attention with dropout": 2**17,
+    # The backward pass transposes each head's keys, values and their gradients, which fewer queries do not repay.
+    "queries": 33,
+    "queries with dropout": 5,
+}
+_READING_KEYS = 4  # takes as long as this many queries
+
+
+def _has_sizes(x: Any) -> bool:
+    """A graph gets the kernel at any size, or it would be tied to one side of the limit."""
+    return not is_compiling() and type(x) in (Tensor, Parameter) and x.is_cpu and not (x.is_nested or _is_tracing())
+
+
+def is_small_dropout(x: Any) -> bool:
+    return _has_sizes(x) and x.numel() < LEAST["dropped"]
+
+
+def is_small_loss(logits: Any) -> bool:
+    if not _has_sizes(logits):
+        return False
+    return logits.numel() < LEAST["logits"] or (logits.dim() > 1 and logits.shape[1] < LEAST["classes"])
+
+
+def is_small_head(x: Tensor, weight: Tensor) -> bool:
+    return _has_sizes(x) and x.numel() * len(weight) < LEAST["head"]
+
+
+def is_small_attention(query: Any, key: Any, value: Any, rate: Any) -> bool:
+    if not (_has_sizes(query) and _has_sizes(key) and isinstance(value, Tensor)) or min(query.dim(), key.dim()) < 2:
+        return False
+    queries = query.shape[-2]
+    work = query.numel() // max(queries, 1) * (queries + _READING_KEYS) * key.shape[-2]
+    if rate:
+        return work < LEAST["attention with dropout"] or queries < LEAST["queries with dropout"]
+    trains = is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    return work < LEAST["attention"] or (trains and queries < LEAST["queries"])
