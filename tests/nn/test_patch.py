@@ -338,6 +338,7 @@ def test_quantisation_after_the_patch():
         assert_identical(ours(**model.inputs), theirs(**model.inputs))
 
 
+@pytest.mark.small_calls
 def test_offloading_after_the_patch():
     accelerate = pytest.importorskip("accelerate")
     model = models.hugging_face("gpt2")

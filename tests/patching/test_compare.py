@@ -35,6 +35,7 @@ def test_prints_agreement_time_memory_and_what_ran_and_leaves_the_model(rate, ca
     assert all(each.grad is None for each in model.parameters()) and torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.small_calls
 def test_says_why_the_others_did_not_run_fused():
     model = gpt()
     model.block.mlp[0].register_forward_hook(lambda *_: None)
