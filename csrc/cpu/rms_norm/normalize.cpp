@@ -1,7 +1,5 @@
 // Each direction reads and writes memory once: the second pass over a block of rows runs in L1. The first goes over the
 // whole block, so that short rows overlap the long latencies of their sums and square roots.
-#include <array>
-
 #include <fusedops/detail/cpu/bundle.h>
 #include <fusedops/detail/cpu/row_blocks.h>
 #include <fusedops/detail/cpu/vec_math.h>
@@ -18,16 +16,14 @@ namespace {
 constexpr int64_t kRunCols = 2048;
 constexpr int64_t kRunRows = 16;
 
-// The mean over a row of the products of the pairs that factors(col, count) gives.
-template <typename T, typename Factors>
-FUSEDOPS_INLINE T mean_product(int64_t cols, Factors factors) {
+// The mean of a row's terms, where add_terms(sums, col, count) gives `sums` with those from `col` on added.
+template <typename T, typename AddTerms>
+FUSEDOPS_INLINE T row_mean(int64_t cols, AddTerms add_terms) {
   double total = 0;
   for (int64_t first = 0; first < cols; first += kRunCols) {
     Bundle<Vec<T>, kBundleVectors> sums = {};
-    for_each_bundle<T>(std::min(kRunCols, cols - first), [&](int64_t col, auto count) {
-      const auto [left, right] = factors(first + col, count);
-      sums = fma(left, right, sums);
-    });
+    for_each_bundle<T>(std::min(kRunCols, cols - first),
+                       [&](int64_t col, auto count) { sums = add_terms(sums, first + col, count); });
     total += reduce_sum(fold_parts(sums, [](Vec<T> a, Vec<T> b) { return a + b; }));
   }
   return T(total * (1.0 / cols));
@@ -35,9 +31,9 @@ FUSEDOPS_INLINE T mean_product(int64_t cols, Factors factors) {
 
 template <typename S, typename T = Acc<S>>
 FUSEDOPS_INLINE T mean_square(const S* row, int64_t cols) {
-  return mean_product<T>(cols, [=](int64_t col, auto count) {
+  return row_mean<T>(cols, [=](const auto& sums, int64_t col, auto count) {
     const auto values = load(row + col, count);
-    return std::array{values, values};
+    return fma(values, values, sums);
   });
 }
 
@@ -80,8 +76,8 @@ void normalize_block_grad(const Matrix input, const T* weight, double eps, const
   for (int64_t row = 0; row < input.rows; ++row) {
     const S* source = input.at<S>(row);
     const S* upstream = grad_out.at<S>(row);
-    projections[row] = mean_product<T>(input.cols, [=](int64_t col, auto count) {
-      return std::array{weighted(load(upstream + col, count), weight, col, count), load(source + col, count)};
+    projections[row] = row_mean<T>(input.cols, [=](const auto& sums, int64_t col, auto count) {
+      return fma(weighted(load(upstream + col, count), weight, col, count), load(source + col, count), sums);
     });
     scales[row] = mean_square(source, input.cols);
   }
