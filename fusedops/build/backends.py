@@ -62,7 +62,8 @@ _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 # No compiler emits a bfloat16 instruction unasked, and the kernels ask only on a CPU that has them.
 _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16")
 AVX512 = Backend("avx512", "cpu", ("-DFUSEDOPS_BACKEND_AVX512", *_AVX512_FLAGS))
-AVX2 = Backend("avx2", "cpu", ("-DFUSEDOPS_BACKEND_AVX2", *_AVX2_FLAGS))
+# With its generic tuning gcc copies a struct of vectors 16 bytes at a time, and the wide load that follows stalls.
+AVX2 = Backend("avx2", "cpu", ("-DFUSEDOPS_BACKEND_AVX2", *_AVX2_FLAGS, "-mtune=skylake-avx512"))
 BASELINE = Backend("baseline", "cpu")
 CUDA = Backend("cuda", "cuda", ("-DFUSEDOPS_BACKEND_CUDA",), ("-DFUSEDOPS_BACKEND_CUDA",))
 _CPU_BACKENDS = {backend.name: backend for backend in (AVX512, AVX2, BASELINE)}
