@@ -108,13 +108,24 @@ FUSEDOPS_INLINE Vec<double> fma(Vec<double> a, Vec<double> b, Vec<double> c) {
 }
 
 // If either lane is NaN, max and min give b's: put the value whose NaN must survive second.
+// Beside a constant, gcc turns the plain expression into a comparison and a blend.
 template <typename V>
 FUSEDOPS_INLINE V max(V a, V b) {
+#if defined(FUSEDOPS_BACKEND_AVX2)
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    return _mm256_max_ps(a, b);
+  }
+#endif
   return a > b ? a : b;
 }
 
 template <typename V>
 FUSEDOPS_INLINE V min(V a, V b) {
+#if defined(FUSEDOPS_BACKEND_AVX2)
+  if constexpr (std::is_same_v<V, Vec<float>>) {
+    return _mm256_min_ps(a, b);
+  }
+#endif
   return a < b ? a : b;
 }
 

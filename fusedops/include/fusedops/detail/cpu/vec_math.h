@@ -110,7 +110,11 @@ FUSEDOPS_INLINE V exp(V x) {
 
 template <typename V, typename T = Element<V>>
 FUSEDOPS_INLINE V sigmoid(V x) {
-  return T(1) / (T(1) + exp(zip([](Vec<T> v) { return -v; }, x)));
+  using C = detail::MathConstants<T>;
+  // The power at the lower bound vanishes beside 1, so it need not be made zero.
+  const auto bounded = [](Vec<T> v) { return max(broadcast(C::kExpLowest), min(broadcast(C::kExpHighest), -v)); };
+  const auto [half_power, fraction] = detail::split_exp(zip(bounded, x));
+  return T(1) / fma(half_power, fma(fraction, broadcast(T(2)), broadcast(T(2))), broadcast(T(1)));
 }
 
 // From e^(2|x|) - 1, formed without cancellation, so that small arguments keep their relative accuracy.

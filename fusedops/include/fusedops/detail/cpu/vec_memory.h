@@ -139,6 +139,9 @@ FUSEDOPS_INLINE void write_first(S* target, Stored<S> stored, int count) {
 #else
 #if defined(FUSEDOPS_BACKEND_AVX2)
   if constexpr (sizeof(S) > 2) {
+    if (count == kLanes<S>) {  // a masked store takes AMD's cores a dozen cycles
+      return _mm256_storeu_ps(reinterpret_cast<float*>(target), bit_cast<__m256>(stored));
+    }
     const __m256i mask = bit_cast<__m256i>(lane_indices<S>() < count);
     return _mm256_maskstore_ps(reinterpret_cast<float*>(target), mask, bit_cast<__m256>(stored));
   }
