@@ -104,6 +104,7 @@ def compare(name: str, device: torch.device, steps: int, rounds: int, also: Coll
     for model in models.values():
         model.train()
     if "compiled" in also:
+        torch.compiler.reset()  # transformers' models share a decorator, and with it the limit on recompilation
         models["compiled"] = torch.compile(new_model().train())
         _timed_step(task, models["compiled"])
     runs = {kind: functools.partial(_timed_step, task, model) for kind, model in models.items()}

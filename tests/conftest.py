@@ -85,6 +85,7 @@ def _fresh_state(request, monkeypatch):
     `patch` acts alike on every CPU, and a drop-in runs its kernel on the smallest call.
     """
     monkeypatch.setattr(_device_rules, "blas_is_slow", lambda: True)
+    monkeypatch.setattr(_device_rules, "blas_wastes_lanes", lambda: True)
     if not request.node.get_closest_marker("small_calls"):
         monkeypatch.setattr(_small_calls, "LEAST", dict.fromkeys(_small_calls.LEAST, 0))
     uses_backend = "backend" in request.fixturenames

@@ -36,9 +36,15 @@ def attention_obstacle(x: Tensor, dtype: torch.dtype, training: bool) -> str | N
 
 @functools.cache
 def blas_is_slow() -> bool:
-    """Whether MKL runs on an AMD core with AVX-512. Elsewhere torch's float32 products are about as fast as ours."""
+    """Whether MKL runs on an AMD core. Elsewhere torch's float32 products are about as fast as ours."""
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return is_amd and torch.backends.mkl.is_available() and _sources.default_backend("cpu").name == "avx512"
+    return is_amd and torch.backends.mkl.is_available() and _sources.default_backend("cpu").name != "baseline"
+
+
+@functools.cache
+def blas_wastes_lanes() -> bool:
+    """A slow MKL has only AVX2 kernels, so it trails at any shape on a core with AVX-512."""
+    return _sources.default_backend("cpu").name == "avx512"
 
 
 def vendor_flag_obstacle(x: Tensor, flag: str | None) -> str | None:

@@ -21,12 +21,18 @@ LEAST_NORMALISED = 2**13  # elements
 _LEAST_LINEAR = 2**30, 2**32
 NARROWEST_LINEAR = 64
 _READING_WEIGHTS = 12  # takes as long as multiplying by so many rows, and there we gain the most
+# Beside AVX2 we gain only with at most so many rows in inference, or with a vocabulary's outputs. Measured on Zen 3.
+_FEW_ROWS, _MANY_OUTPUTS = 256, 2**14
 
 
 def is_small_linear(elements: int, inputs: int, outputs: int) -> bool:
     records, side = is_grad_enabled(), min(inputs, outputs)
     work = (elements + (0 if records else _READING_WEIGHTS * inputs)) * outputs
     return side < NARROWEST_LINEAR or work * side < _LEAST_LINEAR[records]
+
+
+def is_lopsided_linear(elements: int, inputs: int, outputs: int) -> bool:
+    return outputs >= _MANY_OUTPUTS or (elements <= _FEW_ROWS * inputs and not is_grad_enabled())
 
 
 def is_small_inference(module: nn.Module, x: Any, block: str) -> bool:

@@ -89,6 +89,8 @@ def _linear_gains(x: Any, weight: Any, bias: Any, is_transposed: bool = False) -
     outputs, inputs = weight.shape[::-1] if is_transposed else weight.shape
     if _size_rules.is_small_linear(x.numel(), inputs, outputs) or x.is_nested or x.shape[-1:] != (inputs,):
         return False
+    if not (_device_rules.blas_wastes_lanes() or _size_rules.is_lopsided_linear(x.numel(), inputs, outputs)):
+        return False
     if bias is not None and not (type(bias) in _PLAIN and bias.shape == (outputs,) and _is_dense_float(bias)):
         return False
     # vmap would make one call for each sample's weight, where torch makes one for all.

@@ -146,7 +146,7 @@ def _on_every_linear_layer():
     """At this width, and on most CPUs, they would stay torch's."""
     with (
         mock.patch.object(_size_rules, "_LEAST_LINEAR", (0, 0)),
-        mock.patch.object(_device_rules, "blas_is_slow", lambda: True),
+        mock.patch.multiple(_device_rules, blas_is_slow=lambda: True, blas_wastes_lanes=lambda: True),
     ):
         yield
 

@@ -150,6 +150,17 @@ def test_other_cpus_keep_torchs(monkeypatch):
     assert count("linear", patched, activations()) == 0 and not fusedops.patch(patched).calls
 
 
+@pytest.mark.parametrize(
+    ("rows", "outputs", "records", "calls"),
+    [(40, 512, False, 1), (300, 512, False, 0), (40, 512, True, 0), (300, 2**14, True, 1)],
+)
+def test_beside_avx2_only_few_rows_and_wide_heads_are_taken(monkeypatch, rows, outputs, records, calls):
+    monkeypatch.setattr(_device_rules, "blas_wastes_lanes", lambda: False)
+    patched = patched_copy(module_with(lambda m, x: m.proj(x), proj=nn.Linear(WIDTH, outputs)))
+    with torch.set_grad_enabled(records):
+        assert count("linear", patched, torch.randn(rows, WIDTH)) == calls
+
+
 def test_a_frozen_layer_does_not_keep_its_input():
     stock, x, saved = projecting(), activations(), []
     stock.proj.weight.requires_grad_(False)
