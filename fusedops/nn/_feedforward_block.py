@@ -28,6 +28,7 @@ from fusedops.nn._unfused_calls import forget_unfused, note_unfused
 from fusedops.ops.dropout import dropout
 from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gated_feedforward import fused_gated_feedforward
+from fusedops.runtime.torch_private import nested_like
 
 _DROPOUTS = ("torch.nn.modules.dropout.Dropout", "torch.nn.modules.linear.Identity")
 _NORMS = ("torch.nn.modules.normalization.LayerNorm",)
@@ -99,9 +100,8 @@ class FeedForwardBlock:
         fused = self._plain if self.operator == "feedforward" else self._gated
         if not x.is_nested:
             return fused(parts, x, process_group)
-        sequences = x.unbind()
-        rows = fused(parts, torch.cat(sequences), process_group)
-        return torch.nested.as_nested_tensor(list(rows.split([len(sequence) for sequence in sequences])))
+        rows = x.contiguous().values()[: x.numel()].view(-1, x.size(-1))
+        return nested_like(x, fused(parts, rows, process_group))
 
     def _parts(self, module: nn.Module) -> dict[Any, Any]:
         return {path: find(module, names) for path, names in self._names}

@@ -260,3 +260,11 @@ def graph_is_retained() -> bool:
 
 def saved_tensors_are_hooked() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def nested_like(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """A view of `rows` as a nested tensor, which has the sizes of `x` but for the last."""
+    sizes = x._nested_tensor_size().clone()
+    sizes[:, -1] = rows.shape[-1]
+    strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
+    return torch._nested_view_from_buffer(rows.flatten(), sizes, strides, offsets)

@@ -199,3 +199,16 @@ def test_dropout_drops_at_its_rate_and_follows_the_seed():
     torch.manual_seed(1)
     assert torch.equal(layer(x), first) and not torch.equal(first, second)
     assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("transposed", [False, True], ids=["contiguous", "transposed"])
+def test_a_nested_input_gives_each_sequence_its_own_result_and_gradient(transposed):
+    block = fusedops.nn.FeedForward(8, 16, dropout=0.0, dtype=torch.float64)
+    sequences = [torch.randn(2, length, 8, dtype=torch.float64, requires_grad=True) for length in (3, 0, 5)]
+    arrange = (lambda x: x.transpose(-2, -3)) if transposed else (lambda x: x)
+    got = block(arrange(torch.nested.as_nested_tensor(sequences))).unbind()
+    expected = tuple(block(arrange(sequence)) for sequence in sequences)
+    upstream = [torch.randn_like(each) for each in expected]
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(outs, sequences, upstream) for outs in (got, expected)))
