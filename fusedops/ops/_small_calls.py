@@ -1,7 +1,7 @@
 """The calls on the CPU that a drop-in leaves to torch's own function, since ours would cost more than it saves.
 
 Wherever masks are drawn, the choice must not depend on whether gradients are on: checkpointing runs a block once
-without and once with them, and both runs have to drop the same elements. The limits were measured on two Zen 4 cores.
+without and once with them, and both runs have to drop the same elements. The limits were measured on Zen 3 and Zen 4.
 """
 
 from typing import Any
@@ -18,11 +18,12 @@ LEAST = {
     "head": 2**19,  # multiply-adds of a linear loss
     "attention": 2**20,  # multiply-adds of the scores
     "attention with dropout": 2**17,
-    # The backward pass transposes each head's keys, values and their gradients, which fewer queries do not repay.
+    # Each head's keys, values and their gradients are packed, which fewer queries do not repay.
     "queries": 33,
     "queries with dropout": 5,
 }
 _READING_KEYS = 4  # takes as long as this many queries
+_DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
 
 
 def _has_sizes(x: Any) -> bool:
@@ -52,4 +53,11 @@ def is_small_attention(query: Any, key: Any, value: Any, rate: Any) -> bool:
     if rate:
         return work < LEAST["attention with dropout"] or queries < LEAST["queries with dropout"]
     trains = is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-    return work < LEAST["attention"] or (trains and queries < LEAST["queries"])
+    if queries < LEAST["queries"] and (trains or _packs_keys_in_vain(query, key)):
+        return True
+    return work < LEAST["attention"]
+
+
+def _packs_keys_in_vain(query: Tensor, key: Tensor) -> bool:
+    """With few queries. Where heads are grouped or the dtype is a half type, torch's kernel copies more than ours."""
+    return query.shape[-2] > _DECODING_QUERIES and query.itemsize > 2 and query.shape[:-2] == key.shape[:-2]

@@ -65,7 +65,7 @@ def eager_caller(operator: "Operator") -> Callable[[tuple[Any, ...], dict[str, A
         if formula and formula.replaces_kernel(values, kernel.devices):
             return operator.call(args, kwargs)
 
-        if any_requires_grad(*values) and is_grad_enabled() and not autograd_is_skipped():
+        if is_grad_enabled() and any_requires_grad(*values) and not autograd_is_skipped():
             result = apply(values + recorded_tail, *values[:input_count])
         else:
             with this_thread.below_autograd:

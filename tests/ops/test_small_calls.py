@@ -63,9 +63,10 @@ def test_a_larger_call_is_ours(name):
     assert seeded(getattr(functional, name), LARGE[name]())[1] == 1
 
 
-def test_one_query_is_ours_in_inference():
+@pytest.mark.parametrize(("queries", "kernels"), [(1, 1), (20, 0), (64, 1)])
+def test_inference_is_torchs_between_decoding_and_many_queries(queries, kernels):
     with torch.no_grad():
-        assert seeded(functional.scaled_dot_product_attention, attention(1, 2048))[1] == 1
+        assert seeded(functional.scaled_dot_product_attention, attention(queries, 2048))[1] == kernels
 
 
 @pytest.mark.parametrize("queries", [2, 8, 64])

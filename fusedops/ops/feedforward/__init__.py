@@ -1,8 +1,6 @@
 """A transformer's feed-forward block as one operator."""
 
 import numbers
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +24,7 @@ _ops = builtin("feedforward")
 _ops.feedforward.set_infer(_infer)
 _ops.feedforward.set_formula(formula.feedforward)
 _ops.dropout_add_norm.set_formula(formula.dropout_add_norm)
+_ARGUMENT_NAMES = [each.name for each in (*_ops.feedforward.meta.inputs, *_ops.feedforward.meta.attrs)]
 
 
 def _rate_and_scale(name: str, rate: float, training: bool, mode: str) -> tuple[float, float]:
@@ -129,32 +128,15 @@ def fused_feedforward(
     elif isinstance(linear1_weight, Tensor) and linear1_weight.dtype != x.dtype:
         raise TypeError(f"fused_feedforward: `linear1_weight` must be {x.dtype} like `x`, got {linear1_weight.dtype}")
 
-    tensors = x, linear1_weight, linear2_weight, linear1_bias, linear2_bias
-    norm = (ln1_scale, ln1_bias) if ln1 else (ln2_scale, ln2_bias) if ln2 else (None, None)
-    x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, norm_scale, norm_bias = savable(tensors + norm)
-    run: Callable[..., Tensor] = _ops.feedforward
-    if process_group is not None:
-        run = partial(sharded.feedforward, _ops, process_group)
-    out = run(
-        x,
-        linear1_weight=linear1_weight,
-        linear2_weight=linear2_weight,
-        linear1_bias=linear1_bias,
-        linear2_bias=linear2_bias,
-        ln1_scale=norm_scale if ln1 else None,
-        ln1_bias=norm_bias if ln1 else None,
-        ln2_scale=norm_scale if ln2 else None,
-        ln2_bias=norm_bias if ln2 else None,
-        seed=draw_seeds(2, x.device) if dropout1_rate > 0 or dropout2_rate > 0 else None,
-        activation=activation,
-        dropout1_rate=dropout1_rate,
-        dropout1_scale=dropout1_scale,
-        dropout2_rate=dropout2_rate,
-        dropout2_scale=dropout2_scale,
-        ln1=ln1,
-        ln2=ln2,
-        ln1_epsilon=ln1_epsilon,
-        ln2_epsilon=ln2_epsilon,
-        add_residual=bool(add_residual),
-    )
+    norms = ((ln1_scale, ln1_bias) if ln1 else (None, None)) + ((ln2_scale, ln2_bias) if ln2 else (None, None))
+    tensors = savable((x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, *norms))
+    seed = draw_seeds(2, x.device) if dropout1_rate > 0 or dropout2_rate > 0 else None
+    dropouts = dropout1_rate, dropout1_scale, dropout2_rate, dropout2_scale
+    # By position, since binding twenty names would take a twentieth of a small call.
+    arguments = (*tensors, seed, activation, *dropouts, ln1, ln2, ln1_epsilon, ln2_epsilon, bool(add_residual))
+    out: Tensor
+    if process_group is None:
+        out = _ops.feedforward(*arguments)
+    else:
+        out = sharded.feedforward(_ops, process_group, **dict(zip(_ARGUMENT_NAMES, arguments, strict=True)))
     return out if result_dtype is None else out.to(result_dtype)
