@@ -41,7 +41,7 @@ def growth_workloads(operator: str, pairs: Sequence[tuple[Shape, Shape]]) -> Ite
 def growth_line(usual: Result, large: Result) -> str:
     work = large.workload.flops() / usual.workload.flops() if usual.workload.flops() else 10  # one size is tenfold
     time = large.seconds[FUSED] / usual.seconds[FUSED]
-    memory = large.peak[FUSED] / usual.peak[FUSED]
+    memory = large.peak[FUSED] / max(usual.peak[FUSED], 1)  # dropout allocates nothing in inference
     verdict = "ok" if max(time, memory) <= work * GROWTH_ALLOWANCE else "GROWS FASTER THAN THE WORK"
     return (
         f"{usual.workload.name}: {usual.workload.shape}, then {large.workload.shape}\n"

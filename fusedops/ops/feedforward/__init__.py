@@ -1,5 +1,6 @@
 """A transformer's feed-forward block as one operator."""
 
+import inspect
 import numbers
 from typing import Any
 
@@ -24,7 +25,7 @@ _ops = builtin("feedforward")
 _ops.feedforward.set_infer(_infer)
 _ops.feedforward.set_formula(formula.feedforward)
 _ops.dropout_add_norm.set_formula(formula.dropout_add_norm)
-_ARGUMENT_NAMES = [each.name for each in (*_ops.feedforward.meta.inputs, *_ops.feedforward.meta.attrs)]
+_ARGUMENT_NAMES = list(inspect.signature(_ops.feedforward).parameters)
 
 
 def _rate_and_scale(name: str, rate: float, training: bool, mode: str) -> tuple[float, float]:
