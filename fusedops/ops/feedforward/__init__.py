@@ -133,8 +133,9 @@ def fused_feedforward(
     tensors = savable((x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, *norms))
     seed = draw_seeds(2, x.device) if dropout1_rate > 0 or dropout2_rate > 0 else None
     dropouts = dropout1_rate, dropout1_scale, dropout2_rate, dropout2_scale
+    options = activation, *dropouts, ln1, ln2, ln1_epsilon, ln2_epsilon, bool(add_residual)
     # By position, since binding twenty names would take a twentieth of a small call.
-    arguments = (*tensors, seed, activation, *dropouts, ln1, ln2, ln1_epsilon, ln2_epsilon, bool(add_residual))
+    arguments: tuple[Any, ...] = (*tensors, seed, *options)
     out: Tensor
     if process_group is None:
         out = _ops.feedforward(*arguments)
