@@ -91,6 +91,7 @@ class TestCpu:
         with pytest.raises(RuntimeError, match="can't allocate memory"):
             kit.draws(torch.ones(1), 0, 2**50)
 
+    @pytest.mark.skipif("libasan" in os.environ.get("LD_PRELOAD", ""), reason="AddressSanitizer's builds reuse nothing")
     def test_libraries_share_one_scratch_stack(self, kit, tmp_path):
         twin = tmp_path / "twin.so"
         twin.write_bytes(kit.path.read_bytes().replace(b"toolkit_user", b"toolkit_twin"))

@@ -153,9 +153,19 @@ def test_neither_the_weights_nor_dropouts_mask_is_ever_in_memory():
 
 def test_forms_without_a_kernel_are_torchs():
     arguments = CASE.arguments()
-    forms = [{"key": arguments["key"][:1]}, {"value": arguments["value"][:, :1]}, {"attn_mask": torch.ones(3, 4) > 0}]
-    forms[-1]["is_causal"] = True
+    forms = [{"key": arguments["key"][:1]}, {"value": arguments["value"][:, :1]}]
     with RecordCalls() as record:
         for form in forms:
             assert_identical(attention(**arguments | form), F.scaled_dot_product_attention(**arguments | form))
     assert not record.calls
+
+
+def test_a_mask_beside_is_causal_is_torchs():
+    arguments = CASE.arguments() | {"attn_mask": torch.ones(3, 4) > 0, "is_causal": True}
+    if torch.__version__ >= "2.14":
+        with pytest.raises(RuntimeError, match="attn_mask should not be set"):
+            attention(**arguments)
+    else:
+        with RecordCalls() as record:
+            assert_identical(attention(**arguments), F.scaled_dot_product_attention(**arguments))
+        assert not record.calls
