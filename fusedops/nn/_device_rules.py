@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fusedops.build import BuildError, cuda, toolchain
-from fusedops.nn._tools import traced_as_constant
 from fusedops.ops import _builtin, _sources
 from fusedops.ops._proof import ProofError
 from fusedops.runtime import formula
+from fusedops.runtime.torch_private import traced_as_constant
 
 # These limits are estimates, and bind only patched modules: whoever builds one of our layers has chosen its kernels.
 OLDEST_PATCHED_GPU = 8.0

@@ -94,7 +94,7 @@ class FeedForwardBlock:
         parts = self._parts(module)
         if obstacle := self._obstacle(parts, in_call=True) or self._call_obstacle(parts, x, patched):
             out = original(module, x)
-            note_unfused(module, obstacle, own_obstacle or self.obstacle)
+            note_unfused(module, obstacle, self.obstacle if own_obstacle is None else own_obstacle)
             return out
         forget_unfused(module)
         fused = self._plain if self.operator == "feedforward" else self._gated

@@ -1,28 +1,16 @@
 """torch's tools that trace, count, convert or differentiate a model, and cannot see through a fused operator."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from fusedops.runtime.torch_private import forward_mode_active
-
-F = TypeVar("F", bound=Callable[..., Any])
+from fusedops.runtime.torch_private import forward_mode_active, traced_as_constant
 
 _is_jit_tracing = torch._C._is_tracing
-
-
-def traced_as_constant(function: F) -> F:
-    """Dynamo then calls it while tracing, with no graph break, and keeps the result.
-
-    torch.compiler.assume_constant_result sets the same mark, but takes seconds to import Dynamo first.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def is_exporting_to_onnx() -> bool:

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fusedops.nn._bypass import is_autocast
 from fusedops.nn._recurrent import RecurrentLayer, Weights
-from fusedops.nn._tools import traced_as_constant
 from fusedops.ops.lstm import lstm_layer
+from fusedops.runtime.torch_private import traced_as_constant
 
 _States = tuple[Tensor, Tensor]
 

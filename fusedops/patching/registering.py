@@ -25,6 +25,8 @@ class RegisteredBlock:
     fused: Callable[..., Any]
     example: Callable[[Any], Sequence[Any]]
     verdicts: dict[Any, str | None] = field(default_factory=dict)
+    # In order, for each child, as eager calls found them: torch 2.11's Dynamo cannot list a module's attributes.
+    setting_names: dict[str, dict[str, None]] = field(default_factory=dict)
     failure: str | None = None  # of a build, which is tried once
 
     def obstacle(self, module: nn.Module, in_call: bool = False) -> str | None:
@@ -56,7 +58,7 @@ class RegisteredBlock:
         return out
 
     def _verdict(self, module: nn.Module) -> str | None:
-        key = _structure(module)
+        key = self._structure(module)
         if key not in self.verdicts:
             if torch.compiler.is_compiling():
                 return _UNTRIED
@@ -81,15 +83,17 @@ class RegisteredBlock:
         inputs = tree_map_only(Tensor, redrawn, tuple(self.example(copy)))
         return trials.disagreement(copy.forward, fused, inputs, draw.parameters)
 
-
-def _structure(module: nn.Module) -> str:
-    """Text, which torch.compile can build and look up. An adapter on a child changes it, and fails the new trial."""
-    parts = []
-    for path, child in module.named_modules():
-        cls = getattr(type(child), STOCK_CLASS, type(child))
-        parts.append(f"{path} {cls.__module__}.{cls.__name__}")
-        parts += [f"{name}={value}" for name, value in trials.settings(child)]
-    return " ".join(parts)
+    def _structure(self, module: nn.Module) -> str:
+        """Text, which torch.compile can build and look up. An adapter on a child changes it, and fails a new trial."""
+        parts = []
+        for path, child in module.named_modules():
+            cls = getattr(type(child), STOCK_CLASS, type(child))
+            place = f"{path} {cls.__module__}.{cls.__name__}"
+            if not torch.compiler.is_compiling():
+                self.setting_names.setdefault(place, {}).update(dict.fromkeys(dict(trials.settings(child))))
+            values = [(name, getattr(child, name, None)) for name in self.setting_names.get(place, ())]
+            parts += [place, *(f"{name}={value}" for name, value in values if type(value) in (bool, int, float, str))]
+        return " ".join(parts)
 
 
 def _arguments_obstacle(arguments: Any) -> str | None:

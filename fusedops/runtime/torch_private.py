@@ -127,7 +127,10 @@ def discarding_dynamic_sizes() -> AbstractContextManager[Any]:
 
 
 def traced_as_constant(function: F) -> F:
-    """torch.compiler.assume_constant_result sets the same mark, but takes seconds to import Dynamo first."""
+    """Dynamo then calls it while tracing, with no graph break, and keeps the result.
+
+    torch.compiler.assume_constant_result sets the same mark, but takes seconds to import Dynamo first.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
