@@ -203,7 +203,7 @@ def test_autocast_gives_the_same_dtypes_and_is_as_accurate(name):
 def test_save_pretrained(tmp_path):
     model = models.hugging_face("bert")
     patched_copy(model.stock).save_pretrained(tmp_path)
-    loaded = type(model.stock).from_pretrained(tmp_path)
+    loaded = type(model.stock).from_pretrained(tmp_path, dtype="auto")
     assert classes(loaded) == classes(model.stock)
     assert_identical(loaded.state_dict(), model.stock.state_dict())
 
@@ -299,7 +299,7 @@ def test_a_forward_replaced_on_the_childs_class_is_called(monkeypatch):
     model = models.hugging_face("vit")
     patched = patched_copy(model.stock)
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * nn.functional.linear(x, self.weight, self.bias))
-    with pytest.warns(UserWarning, match="`fc1` is a .*Linear, whose forward is not known"):
+    with pytest.warns(UserWarning, match="`(fc1|intermediate.dense)` is a .*Linear, whose forward is not known"):
         assert_matches(patched, model.stock, calls={"feedforward": 0}, **model.inputs)
 
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
-from tests.nn import folding, models
+from tests.nn import folding
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
 from tests.nn.models import HEADS, HIDDEN, WIDTH
 from tests.op_calls import RecordCalls
@@ -127,9 +127,9 @@ def test_a_mask_from_inference_mode_trains_fused_and_is_not_expanded():
 
 
 def test_a_frozen_layer_takes_input_and_biases_from_inference_mode():
-    stock = models.hugging_face("vit").stock.layers[0].mlp
-    stock.fc1.requires_grad_(False)
-    stock.fc1.bias = nn.Parameter(from_inference_mode(stock.fc1.bias), requires_grad=False)
+    frozen = randomized(nn.Linear(WIDTH, 12)).requires_grad_(False)
+    frozen.bias = nn.Parameter(from_inference_mode(frozen.bias), requires_grad=False)
+    stock = nn.Sequential(frozen, nn.GELU(), randomized(nn.Linear(12, WIDTH)))
     x = from_inference_mode(sample(5, WIDTH))
     expected = [[tensor.clone() for tensor in part] for part in results(stock, x)]
     assert fusedops.patch(stock).fused
