@@ -94,6 +94,7 @@ class FeedForwardBlock:
         parts = self._parts(module)
         if obstacle := self._obstacle(parts, in_call=True) or self._call_obstacle(parts, x, patched):
             out = original(module, x)
+            # torch 2.11's Dynamo cannot take the truth of a method, as `or` would.
             note_unfused(module, obstacle, self.obstacle if own_obstacle is None else own_obstacle)
             return out
         forget_unfused(module)

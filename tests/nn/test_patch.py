@@ -299,7 +299,8 @@ def test_a_forward_replaced_on_the_childs_class_is_called(monkeypatch):
     model = models.hugging_face("vit")
     patched = patched_copy(model.stock)
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * nn.functional.linear(x, self.weight, self.bias))
-    with pytest.warns(UserWarning, match="`(fc1|intermediate.dense)` is a .*Linear, whose forward is not known"):
+    child = "fc1" if hasattr(model.stock, "layers") else "intermediate.dense"  # in transformers 4
+    with pytest.warns(UserWarning, match=f"`{child}` is a .*Linear, whose forward is not known"):
         assert_matches(patched, model.stock, calls={"feedforward": 0}, **model.inputs)
 
 
