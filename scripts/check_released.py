@@ -13,7 +13,7 @@ from pathlib import Path
 
 from _environment import ROOT, environment, run
 
-RELEASES = ("389a9fb", "a912996")
+RELEASES = ("389a9fb", "ce2a271")
 
 
 def store(commit: str, folder: Path) -> None:
