@@ -67,9 +67,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {{
 """
 FIRST_USE = """
 import sys, time
+from fusedops.build import backends
 from fusedops.ops import _builtin, _sources
 start = time.perf_counter()
-_builtin.library_path(sys.argv[1], _sources.default_backend("cpu"))
+_builtin.library_path(sys.argv[1], backends.default_backend("cpu"))
 print(time.perf_counter() - start)
 """
 FIRST_STEP = """

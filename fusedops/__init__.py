@@ -13,10 +13,17 @@ from fusedops.ops.gru import gru
 from fusedops.patching import patch, unpatch
 from fusedops.patching.comparing import compare
 from fusedops.patching.registering import register_block
+from fusedops.runtime.calling.operator import OpFunction
+from fusedops.runtime.loading.pickling import register_with_pickle
+from fusedops.runtime.stored.released import register_moved_modules
+
+register_with_pickle()
+register_moved_modules()
 
 __all__ = [
     "BuildError",
     "DeclarationError",
+    "OpFunction",
     "__version__",
     "build",
     "compare",

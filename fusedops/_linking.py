@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 
-import torch
+from fusedops._torch import demangle
 
 
 def link(path: str | os.PathLike[str]) -> ctypes.CDLL:
@@ -14,4 +14,4 @@ def link(path: str | os.PathLike[str]) -> ctypes.CDLL:
     except (OSError, UnicodeDecodeError) as error:
         # ctypes decodes the linker's message, which holds the path, as UTF-8.
         message = os.fsdecode(error.object) if isinstance(error, UnicodeDecodeError) else str(error)
-        raise OSError(re.sub(r"(?<=symbol: )_Z\w+", lambda symbol: torch._C._demangle(symbol[0]), message)) from None
+        raise OSError(re.sub(r"(?<=symbol: )_Z\w+", lambda symbol: demangle(symbol[0]), message)) from None

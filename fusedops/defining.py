@@ -9,12 +9,12 @@ from fusedops.meta import DeclarationError
 from fusedops.meta.errors import choices
 from fusedops.meta.keywords import statement_of
 from fusedops.meta.statements import DEVICES, KINDS
-from fusedops.runtime.library import register_definition
-from fusedops.runtime.operator import Op, Operator
+from fusedops.runtime.calling.operator import LoadedOperator, OpFunction
+from fusedops.runtime.loading.library import register_definition
 
 
 def define(
-    op: str | Op,
+    op: str | OpFunction,
     /,
     *,
     inputs: Sequence[str] = (),
@@ -29,7 +29,7 @@ def define(
     autocast: str | None = None,
     grad: Mapping[str, Any] | None = None,
     double_grad: Mapping[str, Any] | None = None,
-) -> Op:
+) -> OpFunction:
     """Declare the op "library::name" as FUSEDOPS_OP does, with Python functions as its kernels, and return it.
 
     Markers are written into a slot's text: "Optional(bias: [N])", "Grad(out)". `grad` and `double_grad` are dicts of
@@ -47,7 +47,7 @@ def define(
     orders: list[Mapping[str, Any] | None] = [forward, grad, double_grad]
     kernels = [{key: each[key] for key in DEVICES if each.get(key) is not None} if each else {} for each in orders]
 
-    if isinstance(operator := getattr(op, "_operator", None), Operator):
+    if isinstance(operator := getattr(op, "_operator", None), LoadedOperator):
         if extra := [key for each in orders if each for key in each if each[key] and key not in DEVICES]:
             raise DeclarationError(
                 f"{operator.meta.name} is declared already, so define takes only its kernels, and not {choices(extra)}"

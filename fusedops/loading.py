@@ -6,8 +6,8 @@ from pathlib import Path
 from fusedops.build import backends, cache
 from fusedops.build.recipe import PathLike, check_library_name
 from fusedops.build.user_recipe import for_backend, for_debugging, user_recipe
-from fusedops.runtime.library import register_library
-from fusedops.runtime.operator import Ops
+from fusedops.runtime.calling.operator import OpLibrary
+from fusedops.runtime.loading.library import register_library
 
 
 def load(
@@ -21,7 +21,7 @@ def load(
     only: Iterable[str] | None = None,
     verbose: bool = False,
     debug: bool = False,
-) -> Ops:
+) -> OpLibrary:
     """Build `sources` if the cache has no current build, register their ops as `torch.ops.<name>`, and return them.
 
     .cu sources are left out where there is no GPU, unless torch has CUDA and TORCH_CUDA_ARCH_LIST is set. Each flag
@@ -45,7 +45,7 @@ def load_inline(
     only: Iterable[str] | None = None,
     verbose: bool = False,
     debug: bool = False,
-) -> Ops:
+) -> OpLibrary:
     """`load`, from strings. Each is compiled as a file of its own, so it includes <fusedops/extension.h> itself."""
     check_library_name(name)
     texts = {".cpp": cpp_source} | ({} if cuda_source is None else {".cu": cuda_source})
@@ -65,6 +65,6 @@ def load_inline(
     )
 
 
-def load_library(path: PathLike, *, only: Iterable[str] | None = None) -> Ops:
+def load_library(path: PathLike, *, only: Iterable[str] | None = None) -> OpLibrary:
     """Register the ops of a built plugin, such as `ops.path`, and return them. `only` picks ops by name."""
     return register_library(Path(path).expanduser().resolve(), only)

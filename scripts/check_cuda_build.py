@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import fusedops  # noqa: E402
-from fusedops.build import BuildError, cache, cuda, cuda_pass, gpus, parts  # noqa: E402
+from fusedops.build import BuildError, backends, cache, cuda, cuda_pass, gpus, parts  # noqa: E402
 from fusedops.cli import new  # noqa: E402
 from fusedops.ops import _builtin, _sources  # noqa: E402
 
@@ -65,8 +65,8 @@ def read_usage(log: str) -> list[Usage]:
     )
 
 
-def strict_backend(quick: bool) -> _sources.Backend:
-    cflags, cuda_cflags = _sources.CUDA.cflags, (*_sources.CUDA.cuda_cflags, *STRICT_FLAGS)
+def strict_backend(quick: bool) -> backends.Backend:
+    cflags, cuda_cflags = backends.CUDA.cflags, (*backends.CUDA.cuda_cflags, *STRICT_FLAGS)
     if quick:
         # From 8.0 on no kernel depends on the architecture, so ptxas can start from the same PTX for each.
         targets = [target.capability for target in gpus.targets()]
@@ -75,10 +75,10 @@ def strict_backend(quick: bool) -> _sources.Backend:
             *(f"-gencode=arch=compute_{min(each, 80)},code=sm_{each}" for each in targets),
             "-Xcompiler=-O0",
         )
-    return _sources.Backend("strict", "cuda", cflags, cuda_cflags)
+    return backends.Backend("strict", "cuda", cflags, cuda_cflags)
 
 
-def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path:
+def compile_alone(backend: backends.Backend, source: Path, output: Path) -> Path:
     command = [cuda.find_nvcc(), "--expt-relaxed-constexpr", "-Xcompiler=-fPIC", f"-I{_sources.CSRC}"]
     recipe = backend.recipe("check", (source,))
     if source.suffix == ".cpp":
@@ -91,13 +91,13 @@ def compile_alone(backend: _sources.Backend, source: Path, output: Path) -> Path
     return output
 
 
-def load_operator(name: str, backend: _sources.Backend) -> None:
+def load_operator(name: str, backend: backends.Backend) -> None:
     cache.build(_sources.recipe_for(name, backend), verbose=True)
     _builtin.select_backend(backend)
     _builtin._builtins[name].provide(torch.device("cuda"))
 
 
-def load_users_plugin(folder: Path, backend: _sources.Backend) -> None:
+def load_users_plugin(folder: Path, backend: backends.Backend) -> None:
     """The one that `python -m fusedops new` writes."""
     new.run(folder)
     sources = [*folder.rglob("*.cpp"), *folder.rglob("*.cu")]
@@ -127,7 +127,7 @@ def maps_and_scans(quick: bool) -> list[Path]:
 
 
 def build_everything(
-    work: Path, operators: list[str], examples: list[Path], backend: _sources.Backend, link: bool
+    work: Path, operators: list[str], examples: list[Path], backend: backends.Backend, link: bool
 ) -> None:
     everything = {path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.cu")}
     owners = {path: path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")}

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from fusedops.build import cache, toolchain  # noqa: E402
-from fusedops.ops import _sources  # noqa: E402
+from fusedops.build.backends import runnable_cpu_backends  # noqa: E402
 
 # They come last, and so override the build's own. The emulator's race detector cannot run beside AddressSanitizer.
 FLAGS = "-O1 -g1 -fno-sanitize=thread -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
@@ -54,7 +54,7 @@ def run_tests(arguments: list[str], environment: dict[str, str]) -> bool:
 
 
 def main() -> int:
-    backends = [*(backend.name for backend in _sources.runnable_cpu_backends()), "emulated"]
+    backends = [*(backend.name for backend in runnable_cpu_backends()), "emulated"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=("sanitizers", "leaks"), help="both by default")
     parser.add_argument("--backend", action="append", choices=backends, help="all by default; may be repeated")

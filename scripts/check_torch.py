@@ -20,9 +20,10 @@ import platform, torch, fusedops
 print(f"torch {torch.__version__}, Python {platform.python_version()}, fusedops in {fusedops.__path__[0]}")
 """
 REQUIRE_PREBUILT = """
+from fusedops.build import backends
 from fusedops.ops import _sources
 for name in _sources.operator_names():
-    for backend in _sources.runnable_cpu_backends():
+    for backend in backends.runnable_cpu_backends():
         if _sources.find_prebuilt(name, backend) is None:
             raise SystemExit(f"The wheel has no prebuilt {name} for {backend.name}.")
 """

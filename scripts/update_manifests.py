@@ -11,13 +11,14 @@ package.__path__ = [str(Path(__file__).resolve().parent.parent / "fusedops")]
 
 
 def main() -> None:
+    from fusedops.build import backends
     from fusedops.meta.parse import parse_library
     from fusedops.ops import _builtin, _sources
-    from fusedops.runtime.binary import open_binary
-    from fusedops.runtime.lazy import manifest_of
+    from fusedops.runtime.loading.lazy import manifest_of
+    from fusedops.runtime.stored.binary import open_binary
 
     for name in sys.argv[1:] or _sources.operator_names():
-        binary = open_binary(_builtin.library_path(name, _sources.default_backend("cpu")))
+        binary = open_binary(_builtin.library_path(name, backends.default_backend("cpu")))
         parse_library(binary.statements)
         path = _sources.manifest_path(name)
         path.parent.mkdir(exist_ok=True)

@@ -12,8 +12,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fusedops.build import backends
 from fusedops.nn import _device_rules
-from fusedops.ops import _small_calls, _sources
+from fusedops.ops import _small_calls
 from fusedops.ops._builtin import select_backend
 from tests.emulator import EMULATED
 
@@ -24,7 +25,7 @@ settings.load_profile("seeded")
 
 
 def available_backends():
-    return [*_sources.runnable_cpu_backends(), EMULATED, *[_sources.CUDA] * torch.cuda.is_available()]
+    return [*backends.runnable_cpu_backends(), EMULATED, *[backends.CUDA] * torch.cuda.is_available()]
 
 
 def chosen_backends(config):
@@ -52,7 +53,7 @@ def pytest_configure(config):
 
 def marks_of(backend, config):
     """Compiling for the CPU's narrower instruction sets takes minutes, so they are slow unless they are named."""
-    is_narrower = backend in _sources.runnable_cpu_backends()[1:] and not config.getoption("backend")
+    is_narrower = backend in backends.runnable_cpu_backends()[1:] and not config.getoption("backend")
     return [pytest.mark.on_backend, *[pytest.mark.slow] * is_narrower]
 
 
@@ -89,5 +90,5 @@ def _fresh_state(request, monkeypatch):
     if not request.node.get_closest_marker("small_calls"):
         monkeypatch.setattr(_small_calls, "LEAST", dict.fromkeys(_small_calls.LEAST, 0))
     uses_backend = "backend" in request.fixturenames
-    select_backend(request.getfixturevalue("backend") if uses_backend else _sources.default_backend("cpu"))
+    select_backend(request.getfixturevalue("backend") if uses_backend else backends.default_backend("cpu"))
     torch.manual_seed(0)

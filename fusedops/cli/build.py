@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fusedops.build import cuda
+from fusedops.build import backends, cuda
 from fusedops.ops import _builtin, _sources
 
 
@@ -10,8 +10,8 @@ def run(operators: Sequence[str], *, portable: bool) -> None:
     known = _sources.operator_names()
     if unknown := [name for name in operators if name not in known]:
         raise ValueError(f"there is no operator {unknown[0]!r}: choose from {', '.join(known)}")
-    backends = _sources.buildable_cpu_backends() if portable else [_sources.default_backend("cpu")]
-    for backend in [*backends, *[_sources.CUDA] * cuda.is_wanted()]:
+    for_cpu = backends.buildable_cpu_backends() if portable else [backends.default_backend("cpu")]
+    for backend in [*for_cpu, *[backends.CUDA] * cuda.is_wanted()]:
         for name in _sources.operator_names(backend.device):
             if name in operators or not operators:
                 print(f"{name} for {backend.name}: {_builtin.library_path(name, backend)}", flush=True)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
+from fusedops.build.backends import Gpu
 from fusedops.cli import speed
 from fusedops.ops import _builtin
-from fusedops.ops._sources import Gpu, operator_names
+from fusedops.ops._sources import operator_names
 from fusedops.ops._trial import Trial, relative_error, small_trials
-from fusedops.runtime import formula
+from fusedops.runtime.calling import formula
 
 _FLOAT64_TOLERANCE = 1e-10
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import fusedops
-from fusedops.build import BuildError, cache, cuda, gpus, toolchain
+from fusedops.build import BuildError, backends, cache, cuda, gpus, toolchain
 from fusedops.cli.cache import summary
 from fusedops.ops import _sources
 
@@ -41,13 +41,13 @@ def _cuda() -> str:
         "{} ({}.{})".format(torch.cuda.get_device_name(index), *torch.cuda.get_device_capability(index))
         for index in range(torch.cuda.device_count())
     ]
-    gpus.targets(_sources.OLDEST_GPU)
+    gpus.targets(backends.OLDEST_GPU)
     return f"{torch.version.cuda}, toolkit in {cuda.find_home()}; {', '.join(names) or 'no GPU'}"
 
 
 def _instruction_set() -> str:
-    runnable = ", ".join(backend.name for backend in _sources.runnable_cpu_backends())
-    return f"{_sources.default_backend('cpu').name}; this machine can run {runnable}"
+    runnable = ", ".join(backend.name for backend in backends.runnable_cpu_backends())
+    return f"{backends.default_backend('cpu').name}; this machine can run {runnable}"
 
 
 def _cache() -> str:
@@ -58,7 +58,7 @@ def _cache() -> str:
 
 
 def _built_ins() -> str:
-    backend = _sources.runnable_cpu_backends()[0]
+    backend = backends.runnable_cpu_backends()[0]
     prebuilt = all(_sources.find_prebuilt(name, backend) for name in _sources.operator_names())
     return "prebuilt" if prebuilt else "each is compiled on its first use"
 

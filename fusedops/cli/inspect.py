@@ -4,8 +4,8 @@ import textwrap
 from pathlib import Path
 
 from fusedops.meta.describe import describe
-from fusedops.runtime.binary import open_binary
-from fusedops.runtime.library import library_name, read_declarations
+from fusedops.runtime.loading.library import library_name, read_declarations
+from fusedops.runtime.stored.binary import open_binary
 
 
 def run(path: Path) -> None:

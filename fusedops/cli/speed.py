@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops._sources import Gpu, operator_names
+from fusedops.build.backends import Gpu
+from fusedops.ops._sources import operator_names
 from fusedops.ops._trial import races
 from fusedops.testing._timing import race
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from fusedops.meta import OpMeta
 from fusedops.meta.describe import describe
-from fusedops.runtime.arguments import Binder
-from fusedops.runtime.binary import open_binary
-from fusedops.runtime.library import read_declarations
+from fusedops.runtime.calling.arguments import Binder
+from fusedops.runtime.loading.library import read_declarations
+from fusedops.runtime.stored.binary import open_binary
 
 _HEADER = """# Written by `python -m fusedops stub`.
 import collections.abc
@@ -19,10 +19,10 @@ import typing
 
 import torch
 
-import fusedops.runtime.operator
+import fusedops
 """
 _OP = '''
-class _{name}(fusedops.runtime.operator.Op):
+class _{name}(fusedops.OpFunction):
     def __call__{signature}:
         """{description}"""
 

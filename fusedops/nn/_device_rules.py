@@ -8,11 +8,11 @@ import functools
 import torch
 from torch import Tensor
 
-from fusedops.build import BuildError, cuda, toolchain
+from fusedops._torch import traced_as_constant
+from fusedops.build import BuildError, backends, cuda, toolchain
 from fusedops.ops import _builtin, _sources
 from fusedops.ops._proof import ProofError
-from fusedops.runtime import formula
-from fusedops.runtime.torch_private import traced_as_constant
+from fusedops.runtime.calling import formula
 
 # These limits are estimates, and bind only patched modules: whoever builds one of our layers has chosen its kernels.
 OLDEST_PATCHED_GPU = 8.0
@@ -38,13 +38,13 @@ def attention_obstacle(x: Tensor, dtype: torch.dtype, training: bool) -> str | N
 def blas_is_slow() -> bool:
     """Whether MKL runs on an AMD core. Elsewhere torch's float32 products are about as fast as ours."""
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return is_amd and torch.backends.mkl.is_available() and _sources.default_backend("cpu").name != "baseline"
+    return is_amd and torch.backends.mkl.is_available() and backends.default_backend("cpu").name != "baseline"
 
 
 @functools.cache
 def blas_wastes_lanes() -> bool:
     """A slow MKL has only AVX2 kernels, so it trails at any shape on a core with AVX-512."""
-    return _sources.default_backend("cpu").name == "avx512"
+    return backends.default_backend("cpu").name == "avx512"
 
 
 def vendor_flag_obstacle(x: Tensor, flag: str | None) -> str | None:
@@ -86,7 +86,7 @@ def _device_obstacle(
 def _gpu_obstacle(operator: str, device: torch.device, dtype: torch.dtype, patched: bool) -> str | None:
     if torch.version.hip:
         return "there are no kernels for ROCm"
-    oldest = OLDEST_PATCHED_GPU if patched else _sources.OLDEST_GPU
+    oldest = OLDEST_PATCHED_GPU if patched else backends.OLDEST_GPU
     if operator == "gate_attention" and dtype.itemsize == 2:
         oldest = max(oldest, _sources.OLDEST_GPU_FOR_HALF_TYPES)
     capability = compute_capability(device)
@@ -117,7 +117,7 @@ def _load(operator: str, device: torch.device) -> str | None:
 @functools.cache
 def _missing_compiler(operator: str, device_type: str) -> str | None:
     try:
-        if not _sources.find_prebuilt(operator, _sources.default_backend(device_type)):
+        if not _sources.find_prebuilt(operator, backends.default_backend(device_type)):
             toolchain.find_compiler()
             if device_type == "cuda":
                 cuda.find_home()

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedops._torch import nested_like
 from fusedops.nn._bypass import (
     LINEAR_LAYERS,
     call_obstacle,
@@ -28,7 +29,6 @@ from fusedops.nn._unfused_calls import forget_unfused, note_unfused
 from fusedops.ops.dropout import dropout
 from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gated_feedforward import fused_gated_feedforward
-from fusedops.runtime.torch_private import nested_like
 
 _DROPOUTS = ("torch.nn.modules.dropout.Dropout", "torch.nn.modules.linear.Identity")
 _NORMS = ("torch.nn.modules.normalization.LayerNorm",)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from fusedops.runtime.torch_private import forward_mode_active, traced_as_constant
+from fusedops._torch import forward_mode_active, traced_as_constant
 
 _is_jit_tracing = torch._C._is_tracing
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedops.runtime.torch_private import traced_as_constant
+from fusedops._torch import traced_as_constant
 
 
 class _LastCall(NamedTuple):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from fusedops._torch import traced_as_constant
 from fusedops.nn._bypass import is_autocast
 from fusedops.nn._recurrent import RecurrentLayer, Weights
 from fusedops.ops.lstm import lstm_layer
-from fusedops.runtime.torch_private import traced_as_constant
 
 _States = tuple[Tensor, Tensor]
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from fusedops._forking import no_fork
-from fusedops.build import BuildError, cache
+from fusedops.build import BuildError, backends, cache
+from fusedops.build.backends import Backend
 from fusedops.ops import _sources
 from fusedops.ops._proof import Proofs
-from fusedops.ops._sources import Backend
-from fusedops.runtime.binary import Binary, open_binary
-from fusedops.runtime.lazy import Kernels, LazyLibrary, Operators, manifest_of
-from fusedops.runtime.operator import Ops
+from fusedops.runtime.calling.operator import OpLibrary
+from fusedops.runtime.loading.lazy import Kernels, LazyLibrary, Operators, manifest_of
+from fusedops.runtime.stored.binary import Binary, open_binary
 
 LIBRARY = "fusedops"
 
@@ -61,7 +61,7 @@ class _Builtin(LazyLibrary):
         if device_type not in self.devices:
             raise BuildError(f"{self.name} has no kernels for {device_type}")
         backend = backend_for(device_type)
-        return backend if backend.device in self.devices else _sources.default_backend(device_type)
+        return backend if backend.device in self.devices else backends.default_backend(device_type)
 
 
 class _Loaded:
@@ -82,12 +82,12 @@ class _Loaded:
 
 
 def backend_for(device_type: str) -> Backend:
-    return _selected.get(device_type) or _sources.default_backend(device_type)
+    return _selected.get(device_type) or backends.default_backend(device_type)
 
 
-def builtin(name: str) -> Ops:
+def builtin(name: str) -> OpLibrary:
     _builtins[name] = _Builtin(name)
-    return Ops(LIBRARY, None, _builtins[name].operators)
+    return OpLibrary(LIBRARY, None, _builtins[name].operators)
 
 
 def library_path(name: str, backend: Backend) -> Path:

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from fusedops.build import BuildError, cache
-from fusedops.ops._sources import Gpu
+from fusedops.build.backends import Gpu
 from fusedops.ops._trial import relative_error, small_trials
-from fusedops.runtime.operator import Operator
+from fusedops.runtime.calling.operator import LoadedOperator
 
 # Relative errors, by norm. A broken kernel is off by far more, and a sound one by a tenth of these or less, even where
 # torch's products are allowed TF32. `doctor --check` is the fine comparison.
@@ -24,7 +24,7 @@ class ProofError(RuntimeError):
 class Proofs:
     """One library's. A pass is kept in the build cache. A failure lasts for the process: a new driver may mend it."""
 
-    def __init__(self, name: str, digest: str, ops: Callable[[], Mapping[str, Operator]]) -> None:
+    def __init__(self, name: str, digest: str, ops: Callable[[], Mapping[str, LoadedOperator]]) -> None:
         self._name = name
         self._digest = digest
         self._ops = ops

@@ -4,28 +4,8 @@ import dataclasses
 from pathlib import Path
 
 from fusedops.build import prebuilt
-from fusedops.build.backends import (
-    AVX2,
-    CUDA,
-    OLDEST_GPU,
-    Backend,
-    Gpu,
-    buildable_cpu_backends,
-    default_backend,
-    runnable_cpu_backends,
-)
+from fusedops.build.backends import Backend
 from fusedops.build.recipe import Recipe
-
-__all__ = [
-    "AVX2",
-    "CUDA",
-    "OLDEST_GPU",
-    "Backend",
-    "Gpu",
-    "buildable_cpu_backends",
-    "default_backend",
-    "runnable_cpu_backends",
-]
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the sources inside the package.

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops._sources import OLDEST_GPU_FOR_HALF_TYPES, Gpu, operator_names
+from fusedops.build.backends import Gpu
+from fusedops.ops._sources import OLDEST_GPU_FOR_HALF_TYPES, operator_names
 
 
 @dataclass(frozen=True)

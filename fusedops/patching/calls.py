@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedops._torch import transforms_active
 from fusedops.nn import _device_rules, _size_rules, functional
 from fusedops.nn._bypass import LINEAR_LAYERS, call_obstacle, child_obstacle, global_hook_obstacle, is_autocast
 from fusedops.nn._device_rules import device_obstacle
@@ -16,7 +17,6 @@ from fusedops.nn._unfused_calls import watchers
 from fusedops.ops import linear as _linear
 from fusedops.ops._small_calls import is_small_attention, is_small_dropout, is_small_loss
 from fusedops.patching.logits import DeferredLogits
-from fusedops.runtime.torch_private import transforms_active
 
 ATTENTION, DROPOUT, LINEAR, LOSS, NORM = "attention", "dropout", "linear", "cross-entropy", "RMS norm"
 _OPERATORS = {ATTENTION: "sdpa", DROPOUT: "dropout", LINEAR: "linear", LOSS: "cross_entropy", NORM: "rms_norm"}

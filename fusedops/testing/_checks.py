@@ -10,8 +10,8 @@ import torch
 
 from fusedops.meta.declaration import grad_name
 from fusedops.meta.errors import choices
-from fusedops.runtime.operator import Op
-from fusedops.runtime.values import is_differentiable
+from fusedops.runtime.calling.operator import OpFunction
+from fusedops.runtime.calling.values import is_differentiable
 from fusedops.testing._compare import assert_same
 from fusedops.testing._derivatives import check_against_reference, check_derivative
 from fusedops.testing._layouts import emptied, transposed, with_gaps
@@ -31,7 +31,7 @@ _STDERR = 2
 
 
 def check_op(
-    op: Op,
+    op: OpFunction,
     /,
     *args: Any,
     reference: Reference = None,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedops.meta.declaration import grad_name
-from fusedops.runtime.values import is_differentiable
+from fusedops.runtime.calling.values import is_differentiable
 from fusedops.testing._compare import assert_same, precision_bits, tolerance, typical_size
 from fusedops.testing._sample import Tensors, copies, gradients, random_like
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fusedops.meta import Slot
 from fusedops.meta.shapes import names_in
-from fusedops.runtime.infer import Matcher
-from fusedops.runtime.values import is_differentiable
+from fusedops.runtime.calling.infer import Matcher
+from fusedops.runtime.calling.values import is_differentiable
 from fusedops.testing._sample import Sample, Tensors
 
 

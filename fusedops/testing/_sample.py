@@ -9,16 +9,16 @@ from torch import Tensor
 
 from fusedops.meta import Slot
 from fusedops.meta.declaration import grad_name
-from fusedops.runtime.formula import Formula
-from fusedops.runtime.operator import Op, Operator
-from fusedops.runtime.values import as_result, is_differentiable
+from fusedops.runtime.calling.formula import Formula
+from fusedops.runtime.calling.operator import LoadedOperator, OpFunction
+from fusedops.runtime.calling.values import as_result, is_differentiable
 
 Tensors = dict[str, Tensor]
 
 
-def operator_of(op: Op, caller: str) -> Operator:
+def operator_of(op: OpFunction, caller: str) -> LoadedOperator:
     operator = getattr(op, "_operator", None)
-    if not isinstance(operator, Operator):
+    if not isinstance(operator, LoadedOperator):
         raise TypeError(f"{caller} takes an op that fusedops loaded or defined, such as `ops.swish`, got {op!r}")
     return operator
 
@@ -84,7 +84,7 @@ class Sample:
 
     def __init__(
         self,
-        operator: Operator,
+        operator: LoadedOperator,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         reference: Callable[..., Any] | None,

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fusedops.runtime.operator import Op, Operator
-from fusedops.runtime.values import map_tensors
+from fusedops.runtime.calling.operator import LoadedOperator, OpFunction
+from fusedops.runtime.calling.values import map_tensors
 from fusedops.testing._compare import assert_same
 from fusedops.testing._memory import peak_bytes
 from fusedops.testing._sample import Sample, caller_named, named, operator_of, random_like
@@ -49,7 +49,7 @@ class Timings:
 
 
 def time_op(
-    op: Op, /, *args: Any, reference: Function | None = None, with_compiled: bool = True, **kwargs: Any
+    op: OpFunction, /, *args: Any, reference: Function | None = None, with_compiled: bool = True, **kwargs: Any
 ) -> Timings:
     """Time `op(*args, **kwargs)` beside `reference`, or else the op's formula, both eager and under torch.compile.
 
@@ -91,14 +91,14 @@ def time_op(
     return timings
 
 
-def _bare(operator: Operator) -> Function:
+def _bare(operator: LoadedOperator) -> Function:
     """The formula, without the checks and copies that the runtime puts around it."""
     assert operator.kernel.formula
     function, names = operator.kernel.formula.function, operator.binder.names
     return lambda *values: function(**dict(zip(names, values, strict=True)))
 
 
-def _writing_to_copies(operator: Operator, function: Function) -> Function:
+def _writing_to_copies(operator: LoadedOperator, function: Function) -> Function:
     """A leaf may not be written in place. The copies are compiled too: a graph cannot save an input that it writes."""
     written = operator.kernel.written
 

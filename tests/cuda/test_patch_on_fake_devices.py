@@ -143,7 +143,7 @@ def test_other_accelerators_keep_the_original_code(build, device, monkeypatch):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_our_layers_fuse_wherever_the_kernels_run(name, gpu, monkeypatch):
-    monkeypatch.setattr("fusedops.ops._sources.OLDEST_GPU", 7.5)
+    monkeypatch.setattr("fusedops.build.backends.OLDEST_GPU", 7.5)
     gpu(7, 5)
     assert OnFakeDevice(LAYERS[name]()).fuses(training=True)
     gpu(7, 0)
@@ -151,7 +151,7 @@ def test_our_layers_fuse_wherever_the_kernels_run(name, gpu, monkeypatch):
 
 
 def test_attention_in_a_half_type_needs_a_later_gpu(gpu, monkeypatch):
-    monkeypatch.setattr("fusedops.ops._sources.OLDEST_GPU", 7.5)
+    monkeypatch.setattr("fusedops.build.backends.OLDEST_GPU", 7.5)
     gpu(7, 5)
     assert_left_alone(OnFakeDevice(LAYERS["attention"](), dtype=torch.float16), "the GPU's compute capability, 7.5")
 

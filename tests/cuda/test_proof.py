@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.build import cache
+from fusedops.build import backends, cache
 from fusedops.nn import _device_rules
-from fusedops.ops import _builtin, _proof, _sources, _trial
+from fusedops.ops import _builtin, _proof, _trial
 from tests.contract.checks import assert_identical, assert_same
 from tests.emulator import EMULATED
 from tests.nn.checks import patched_copy
@@ -116,7 +116,7 @@ def test_a_patched_model_warns_and_runs_its_original_code(trials_run):
 
 
 def test_a_gpu_of_another_model_is_left_until_it_is_used(trials_run, monkeypatch):
-    other = {torch.device("cuda", 1): _sources.Gpu("unproved GPU", 8.0)}
+    other = {torch.device("cuda", 1): backends.Gpu("unproved GPU", 8.0)}
     gpus = EMULATED.gpus() | other
     monkeypatch.setattr(type(EMULATED), "gpus", lambda self: gpus)
     x = torch.randn(3, 6, dtype=torch.float64, requires_grad=True)

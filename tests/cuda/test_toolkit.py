@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from fusedops.build import BuildError, cuda, parts, prebuilt
+from fusedops.build import BuildError, backends, cuda, parts, prebuilt
 from fusedops.build.recipe import Recipe
 from fusedops.ops import _builtin, _sources
 
@@ -41,7 +41,7 @@ def test_a_gpu_without_nvcc_is_told_what_to_install_and_how_to_do_without(gpus, 
     monkeypatch.setattr(torch.version, "cuda", version)
     monkeypatch.setattr(cuda, "_candidate_homes", list)
     with pytest.raises(BuildError, match=rf"(?s)nvcc.* not found.*{advice}.*FUSEDOPS_USE_FORMULA=cuda"):
-        _builtin.library_path("feedforward", _sources.CUDA)
+        _builtin.library_path("feedforward", backends.CUDA)
 
 
 def test_a_toolkit_of_another_major_version_is_passed_over(gpus, monkeypatch, tmp_path):
@@ -94,7 +94,7 @@ def nvcc(gpus, monkeypatch, tmp_path):
 def test_architectures_follow_the_list_the_gpus_and_nvcc(gpus, nvcc, monkeypatch, listed, present, here, in_a_wheel):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     gpus[:] = present
-    recipe = _sources.recipe_for("feedforward", _sources.CUDA)
+    recipe = _sources.recipe_for("feedforward", backends.CUDA)
     assert set(targets(recipe.nvcc_flags())) == set(here.split())
     for_wheel = dataclasses.replace(recipe, to_run_here=False)
     assert set(targets(for_wheel.nvcc_flags())) == set((in_a_wheel or here).split())
@@ -103,7 +103,7 @@ def test_architectures_follow_the_list_the_gpus_and_nvcc(gpus, nvcc, monkeypatch
 def test_an_unknown_name_in_the_list_is_refused(gpus, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "sm_90")
     with pytest.raises(BuildError, match=r"such as '8.0;9.0\+PTX', or names such as 'Ampere', got 'sm_90'"):
-        _builtin.library_path("feedforward", _sources.CUDA)
+        _builtin.library_path("feedforward", backends.CUDA)
 
 
 @pytest.mark.parametrize("listed", ["", "8.0"])
@@ -111,13 +111,13 @@ def test_a_gpu_too_old_for_the_built_in_kernels_is_told_so(gpus, monkeypatch, li
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     gpus[:] = [(7, 0)]
     with pytest.raises(BuildError, match=r"(?s)capability 7.5 or more, got 7.0.*FUSEDOPS_USE_FORMULA=cuda"):
-        _builtin.library_path("feedforward", _sources.CUDA)
+        _builtin.library_path("feedforward", backends.CUDA)
 
 
 def test_an_amd_gpu_is_not_told_to_install_nvcc(gpus, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(BuildError, match=r"(?s)ROCm.*FUSEDOPS_USE_FORMULA=cuda"):
-        _builtin.library_path("feedforward", _sources.CUDA)
+        _builtin.library_path("feedforward", backends.CUDA)
 
 
 @pytest.mark.parametrize(
@@ -138,11 +138,11 @@ def test_a_prebuilt_library_is_used_only_where_it_can_run(
     gpus, monkeypatch, tmp_path, built_for, version, present, usable
 ):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", built_for)
-    library = tmp_path / f"{prebuilt.module_name('gru', _sources.CUDA)}.abi3.so"
+    library = tmp_path / f"{prebuilt.module_name('gru', backends.CUDA)}.abi3.so"
     library.touch()
     monkeypatch.setattr(torch.version, "cuda", version)
     gpus[:] = present
-    assert _sources.find_prebuilt("gru", _sources.CUDA) == (library if usable else None)
+    assert _sources.find_prebuilt("gru", backends.CUDA) == (library if usable else None)
 
 
 def test_only_a_real_architecture_flag_replaces_ours(nvcc, tmp_path):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import fusedops
 from fusedops.build import cache
-from fusedops.runtime import binding
+from fusedops.runtime.loading import binding
 from tests import emulator
 from tests.elementwise.drawn import DECLARATIONS
 

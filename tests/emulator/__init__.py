@@ -14,8 +14,9 @@ from unittest import mock
 import torch
 
 from fusedops.build import BuildError, cache, parts, toolchain
+from fusedops.build.backends import AVX2, CUDA, Backend, Gpu, runnable_cpu_backends
 from fusedops.build.recipe import INCLUDE_DIR
-from fusedops.ops._sources import _SHARED_CORES, AVX2, CSRC, CUDA, Backend, Gpu, runnable_cpu_backends
+from fusedops.ops._sources import _SHARED_CORES, CSRC
 
 HERE = Path(__file__).resolve().parent
 _TOOLKIT_HEADERS = tuple(INCLUDE_DIR / "fusedops/detail" / name for name in ("shared", "cuda", "elementwise"))

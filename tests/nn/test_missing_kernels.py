@@ -38,7 +38,7 @@ def ops_of(module, inputs):
 
 @pytest.fixture
 def use_formula(monkeypatch):
-    monkeypatch.setattr("fusedops.runtime.formula.formula_devices", ("cpu",))
+    monkeypatch.setattr("fusedops.runtime.calling.formula.formula_devices", ("cpu",))
     return "FUSEDOPS_USE_FORMULA turns the kernels for cpu off"
 
 

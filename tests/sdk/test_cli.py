@@ -10,7 +10,7 @@ import torch
 import fusedops
 from fusedops import _instruction_sets
 from fusedops.cli import main
-from fusedops.runtime.binary import open_binary
+from fusedops.runtime.stored.binary import open_binary
 from tests.sdk.libraries import finish, start_python
 
 

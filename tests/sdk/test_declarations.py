@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.build import backends
 from fusedops.ops import _builtin, _sources
-from fusedops.runtime.binary import open_binary
-from fusedops.runtime.lazy import manifest_of
+from fusedops.runtime.loading.lazy import manifest_of
+from fusedops.runtime.stored.binary import open_binary
 from tests.sdk.libraries import PLUGINS, load_plugin, randn
 
 WRONG = [
@@ -55,7 +56,7 @@ def test_a_failed_load_registers_nothing():
 
 @pytest.mark.parametrize("name", _sources.operator_names())
 def test_the_manifest_of_a_built_in_is_true(name):
-    binary = open_binary(_builtin.library_path(name, _sources.default_backend("cpu")))
+    binary = open_binary(_builtin.library_path(name, backends.default_backend("cpu")))
     assert manifest_of(binary) == _builtin._builtins[name].manifest, "run scripts/update_manifests.py"
 
 

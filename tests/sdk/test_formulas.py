@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import fusedops
 from fusedops.ops import _builtin
-from fusedops.runtime.fingerprint import fingerprint
+from fusedops.runtime.calling.fingerprint import fingerprint
 from tests.op_calls import RecordCalls
 from tests.sdk.libraries import finish, formulas, randn, start_python
 from tests.sdk.test_autograd import compiled, derivative, func_derivative
@@ -92,7 +92,7 @@ def test_it_runs_on_a_device_with_no_kernel(ops):
 def test_it_runs_when_asked_to(ops, monkeypatch):
     x = randn(3)
     assert kernels_run_by(lambda: ops.grad_kernel(x)) == ["grad_kernel"]
-    monkeypatch.setattr("fusedops.runtime.formula.formula_devices", ("cpu",))
+    monkeypatch.setattr("fusedops.runtime.calling.formula.formula_devices", ("cpu",))
     assert kernels_run_by(lambda: assert_close(ops.grad_kernel(x), x**3)) == []
     ops.any_formula.set_formula(lambda x: x)
     assert ops.any_formula(x).data_ptr() != x.data_ptr()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from fusedops.runtime.overlap import overlapping_pair, overlaps_itself
+from fusedops.runtime.calling.overlap import overlapping_pair, overlaps_itself
 from tests.sdk.libraries import randn
 
 

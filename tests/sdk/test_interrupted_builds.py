@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from fusedops.build import toolchain
-from fusedops.ops import _builtin, _sources
+from fusedops.build import backends, toolchain
+from fusedops.ops import _builtin
 from tests.sdk.libraries import finish, start_python, wait_until
 
 # Holds a lock on the file `compiling` for as long as it lives, and waits while the file `stall` exists.
@@ -101,7 +101,7 @@ assert "cpu" in _builtin._builtins["gru"].bound
 
 @pytest.fixture(scope="module")
 def gru_library():
-    return _builtin.library_path("gru", _sources.default_backend("cpu"))
+    return _builtin.library_path("gru", backends.default_backend("cpu"))
 
 
 def test_a_child_forked_during_a_build_runs_and_builds(gru_library, folder):

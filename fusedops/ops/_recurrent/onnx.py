@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedops import _torch
 from fusedops.ops._recurrent import Direction
 
 
@@ -45,7 +46,7 @@ def layer(
 
 def was_packed_in_trace(batch_sizes: Tensor) -> bool:
     """Whether the model that the TorchScript exporter is tracing packed these sequences itself."""
-    return torch._C._get_value_trace(batch_sizes).node().kind() == "aten::_pack_padded_sequence"  # type: ignore[attr-defined]
+    return _torch.traced_origin(batch_sizes) == "aten::_pack_padded_sequence"
 
 
 def presence(batch_sizes: Tensor, states: Tensor) -> Tensor:
@@ -114,6 +115,6 @@ class _TracedPackedNode(torch.autograd.Function):
     def symbolic(graph: Any, kind: str, attributes: dict[str, Any], *inputs: Any) -> Any:
         out, *lasts = _TracedNode.symbolic(graph, kind, attributes, *inputs)
         if attributes["direction"] == "forward":
-            return torch.onnx.symbolic_helper._squeeze_helper(graph, out, [1]), *lasts
+            return _torch.onnx_squeeze(graph, out, [1]), *lasts
         sizes = graph.op("Constant", value_t=torch.tensor([0, 0, -1]))
         return graph.op("Reshape", graph.op("Transpose", out, perm_i=[0, 2, 1, 3]), sizes), *lasts

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops import _torch
 from fusedops.ops.cross_entropy.library import ops
-from fusedops.runtime import torch_private
-from fusedops.runtime.differentiate import vjp
+from fusedops.runtime.calling.differentiate import vjp
 
 
 def applies(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, reduction: str) -> bool:
@@ -25,7 +25,7 @@ def applies(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, re
     # An exported or traced program would lose the Function.
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return False
-    return not (torch_private.transforms_active() or torch_private.forward_mode_active())
+    return not (_torch.transforms_active() or _torch.forward_mode_active())
 
 
 def loss(input: Tensor, linear_weight: Tensor, target: Tensor, linear_bias: Tensor | None, *rest: Any) -> Tensor:
@@ -52,7 +52,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         )
         ctx.save_for_backward(input, linear_weight, linear_bias, target, weight, *gradients)
         ctx.options = options
-        ctx.sole_owner = not torch.compiler.is_compiling() and not torch_private.saved_tensors_are_hooked()
+        ctx.sole_owner = not torch.compiler.is_compiling() and not _torch.saved_tensors_are_hooked()
         return loss
 
     @staticmethod
@@ -73,12 +73,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 def _is_last_use(grad_loss: Tensor) -> bool:
     """Whether autograd frees what was saved after this, and wants one result from it and not a batch."""
-    if torch.compiler.is_compiling() or torch_private.graph_is_retained():
+    if torch.compiler.is_compiling() or _torch.graph_is_retained():
         return False
-    return not (torch_private.transforms_active() or torch_private.is_legacy_batched(grad_loss))
+    return not (_torch.transforms_active() or _torch.is_legacy_batched(grad_loss))
 
 
 def _is_seen_to_be_one(grad_loss: Tensor) -> bool:
     """As in `loss.backward()`. A GPU would have to be waited for, and a tracer has no value."""
-    readable = type(grad_loss) is Tensor and grad_loss.is_cpu and not torch_private.has_dispatch_modes()
+    readable = type(grad_loss) is Tensor and grad_loss.is_cpu and not _torch.has_dispatch_modes()
     return readable and grad_loss.item() == 1

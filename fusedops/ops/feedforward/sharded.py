@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusedops.ops._sharding import Share, Sum, check_group
-from fusedops.runtime.operator import Ops
+from fusedops.runtime.calling.operator import OpLibrary
 
 _SEED_BYTES = 8
 
@@ -21,7 +21,7 @@ def _sum_and_agree(partial: Tensor, seed: Tensor, group: "dist.ProcessGroup") ->
 
 
 def feedforward(
-    ops: Ops,
+    ops: OpLibrary,
     group: "dist.ProcessGroup",
     x: Tensor,
     *,

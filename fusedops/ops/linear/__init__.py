@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops._torch import forward_mode_active, transforms_active
 from fusedops.ops._builtin import builtin
 from fusedops.ops.linear import formula
-from fusedops.runtime.torch_private import forward_mode_active, transforms_active
 
 _ops = builtin("linear")
 _ops.linear.set_formula(formula.linear)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.ops import _builtin, _sources
+from fusedops.build import backends
+from fusedops.ops import _builtin
 from tests.contract.checks import DTYPES, assert_as_accurate_as_torch
 from tests.ops.feedforward.cases import ACTIVATIONS, CASES
 
@@ -20,7 +21,7 @@ def seeded(**arguments):
 
 
 def seeded_formula(**arguments):
-    with mock.patch("fusedops.runtime.formula.formula_devices", ("cpu", "cuda")):
+    with mock.patch("fusedops.runtime.calling.formula.formula_devices", ("cpu", "cuda")):
         return seeded(**arguments)
 
 
@@ -47,7 +48,7 @@ def test_masks_are_those_of_the_cpu(device):
         return torch.ops.fusedops.dropout_add_norm(torch.ones(37, 301, device=on), seed=seed, dropout_rate=0.4).cpu()
 
     on_cuda = mask(device)
-    _builtin.select_backend(_sources.default_backend("cpu"))
+    _builtin.select_backend(backends.default_backend("cpu"))
     assert torch.equal(on_cuda, mask("cpu"))
     assert on_cuda.mean().item() == pytest.approx(0.6, abs=0.02)
 

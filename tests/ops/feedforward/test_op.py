@@ -32,7 +32,7 @@ def seeded_results(arguments):
 
 def assert_kernels_match_formula(arguments, monkeypatch):
     got = seeded_results(arguments)
-    monkeypatch.setattr("fusedops.runtime.formula.formula_devices", ("cpu", "cuda"))
+    monkeypatch.setattr("fusedops.runtime.calling.formula.formula_devices", ("cpu", "cuda"))
     assert_same(got, seeded_results(arguments))
 
 

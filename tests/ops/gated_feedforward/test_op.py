@@ -17,7 +17,7 @@ def seeded(**arguments):
 
 
 def seeded_formula(**arguments):
-    with mock.patch("fusedops.runtime.formula.formula_devices", ("cpu", "cuda")):
+    with mock.patch("fusedops.runtime.calling.formula.formula_devices", ("cpu", "cuda")):
         return seeded(**arguments)
 
 

@@ -1,0 +1,285 @@
+"""Every private name of torch's that fusedops relies on. Check this file first against a new torch."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch._functorch import utils as functorch_utils
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+_C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
+
+SingleLevelFunction: Any = _SingleLevelFunction
+enable_single_level_autograd_function = functorch_utils.enable_single_level_autograd_function
+OpOverload = torch._ops.OpOverload
+
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.unwrap_if_dead
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
+has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+demangle: Callable[[str], str] = _C._demangle
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+check: Callable[[Any, Callable[[], str]], None] = torch._check
+
+# Inside a kernel, a view must not be tracked as one: autograd would then forbid in-place use of the op's result.
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+AFTER_AUTOGRAD = _C._after_ADInplaceOrView_keyset
+AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+# These two stop short of the key at which an in-place op bumps version counters.
+skipping_autograd = _C._AutoDispatchBelowAutograd
+FROM_VERSION_BUMP = _C._after_autograd_keyset
+
+_ORDINARY_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView).raw_repr()
+_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NO_DISPATCH_OVERRIDE = torch.Tensor.__torch_dispatch__
+
+autograd_is_skipped: Callable[[], bool] = partial(
+    _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
+)
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        # Making a guard takes as long as using one. A nested use would end the outer one early.
+        self.below_autograd = below_autograd()
+
+
+this_thread = _ThisThread()
+
+
+def call_with_own_guard(function: Callable[..., Any], *args: Any) -> Any:
+    """For code that runs under `this_thread.below_autograd`, and may call another op."""
+    outer, this_thread.below_autograd = this_thread.below_autograd, below_autograd()
+    try:
+        return function(*args)
+    finally:
+        this_thread.below_autograd = outer
+
+
+_included_keys = _C._dispatch_tls_local_include_set
+_is_any_autocast_enabled = _C._is_any_autocast_enabled
+_is_torch_function_mode_enabled = _C._is_torch_function_mode_enabled
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer, mode, transform, dual level or autocast is active."""
+    return (
+        is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or _included_keys().raw_repr() | _ORDINARY_KEYS != _ORDINARY_KEYS
+        or _is_any_autocast_enabled()
+        or _is_torch_function_mode_enabled()
+    )
+
+
+def nothing_precedes_autograd(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a call with these tensors would meet nothing on its way, not even a subclass."""
+    if is_intercepted():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _ORDINARY_TYPES or is_transform_wrapper(tensor)):
+            return False
+    return True
+
+
+def has_address(tensor: torch.Tensor) -> bool:
+    """Whether it is dense and in real memory, or only stands for a tensor that is."""
+    return (
+        type(tensor).__torch_dispatch__ is _NO_DISPATCH_OVERRIDE
+        and _C._has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_nested or is_transform_wrapper(tensor))
+    )
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    while is_transform_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def example_size(size: Any) -> int | None:
+    """A size that may be symbolic, as it is in this call. Unlike `int`, this does not specialise a graph to it."""
+    value: int | None = size.node.hint if isinstance(size, torch.SymInt) else size
+    return value
+
+
+def depends_on_data(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
+def discarding_dynamic_sizes() -> AbstractContextManager[Any]:
+    """Tracing otherwise insists that each size which depends on data shows in an op's results."""
+    shapes = getattr(_C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE), "shape_env", None)
+    return shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext()
+
+
+def traced_as_constant(function: F) -> F:
+    """Dynamo then calls it while tracing, with no graph break, and keeps the result.
+
+    torch.compiler.assume_constant_result sets the same mark, but takes seconds to import Dynamo first.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def boxed_caller(op: OpOverload) -> Callable[..., Any]:
+    """Calls the dispatcher without the search for `__torch_function__`, which takes longer than a small kernel."""
+    return partial(_C._dispatch_call_boxed, op._handle)
+
+
+is_legacy_batched: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+remove_legacy_batch: Callable[[torch.Tensor, int, int, int], torch.Tensor] = torch._remove_batch_dim
+add_legacy_batch: Callable[[torch.Tensor, int, int], torch.Tensor] = torch._add_batch_dim
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+forward_mode_enabled: Callable[[], AbstractContextManager[Any]] = partial(forward_ad._set_fwd_grad_enabled, True)
+Rewrap = Callable[[torch.Tensor], torch.Tensor]
+
+
+def is_in_func_jvp() -> bool:
+    """Whether the innermost transform is torch.func.jvp."""
+    transform = _C._functorch.peek_interpreter_stack()
+    return transform is not None and transform.key() == _C._functorch.TransformType.Jvp
+
+
+# The keys that ordinary code runs without. A transform turns off many more while an op is on its way through it.
+_AUTOCAST_KEYS = (
+    _C._dispatch_keyset_full_after(_C.DispatchKey.FuncTorchBatched)
+    - _C._dispatch_keyset_full_after(_C._parse_dispatch_key("Tracer"))
+).remove(_C._parse_dispatch_key("Tracer"))
+
+
+@contextmanager
+def outside_this_transform() -> Iterator[tuple[Rewrap, Rewrap]]:
+    """From an Autograd kernel, steps out of the innermost transform. Yields how to unwrap and wrap its tensors."""
+    functorch = _C._functorch
+    level = functorch.peek_interpreter_stack().level()
+    with _C._ForceDispatchKeyGuard(_included_keys(), _AUTOCAST_KEYS), temporarily_pop_interpreter_stack():
+        yield (lambda x: functorch._unwrap_for_grad(x, level)), (lambda x: functorch._wrap_for_grad(x, level))
+
+
+@contextmanager
+def new_jvp_level() -> Iterator[Rewrap]:
+    """As torch.func.jvp, which in compiled code would open a second dual level. Yields how to unwrap its tensors."""
+    level = _C._functorch._jvp_increment_nesting()
+    try:
+        yield lambda x: _C._functorch._unwrap_for_grad(x, level)
+    finally:
+        _C._functorch._jvp_decrement_nesting()
+
+
+def is_tracing_backward() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL) is not None
+
+
+def seen_by_outer_levels(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A Function's forward turns both grad modes off, which would also hide an op from outer transforms."""
+    grad_enabled = torch.is_grad_enabled()
+
+    def run(*args: Any) -> Any:
+        with torch.set_grad_enabled(grad_enabled), forward_ad._set_fwd_grad_enabled(True):
+            return function(*args)
+
+    return run
+
+
+def without_key(key: str) -> Callable[[], Any]:
+    keys = _C.DispatchKeySet(getattr(_C.DispatchKey, key))
+    return lambda: _C._ExcludeDispatchKeyGuard(keys)
+
+
+def is_defined(qualified_name: str) -> bool:
+    return bool(_C._jit_get_schemas_for_operator(qualified_name))
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def view_can_be_rebased(view: torch.Tensor) -> bool:
+    """Whether autograd lets it be modified in place."""
+    return bool(_C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.DEFAULT)
+
+
+def flop_counters(op: OpOverload) -> list[Callable[..., Any]]:
+    """For each active FlopCounterMode with a formula for `op`, a function that counts (result, args, kwargs)."""
+    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    found: list[Any] = [counter for counter in counters if op.overloadpacket in getattr(counter, "flop_registry", ())]
+    return [partial(counter._count_flops, op.overloadpacket) for counter in found]
+
+
+def is_recording_a_program() -> bool:
+    """Whether a graph is being made that may be saved, as one of torch.compile's is not."""
+    if is_dynamo_compiling():
+        return False
+    if is_jit_tracing():
+        return True
+    proxy = _C._TorchDispatchModeKey.PROXY
+    if _C._get_dispatch_mode(proxy) is None and torch._ops._get_dispatch_mode_pre_dispatch(proxy) is None:
+        return False
+    # AOTInductor takes over the id of a strict export.
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    ahead_of_time = inductor is not None and inductor.V.aot_compilation is True
+    return ahead_of_time or torch._guards.CompileContext.current_compile_id() is None
+
+
+def is_tracing() -> bool:
+    """Whether a compiler is at work. torch 2.11's `is_compiling` is false in kernels that Dynamo runs on fakes."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def salt_compile_cache(qualified_name: str, version: str) -> None:
+    """Put `version` into the key of torch.compile's disk cache, for graphs that do not spell it out."""
+    config: Any = sys.modules.get("torch._inductor.config")
+    if config:
+        config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, qualified_name: version}
+
+
+def traced_origin(tensor: torch.Tensor) -> str:
+    """Under TorchScript's tracer: the name of the op that made it."""
+    return str(_C._get_value_trace(tensor).node().kind())
+
+
+def onnx_squeeze(graph: Any, value: Any, axes: list[int]) -> Any:
+    """For the TorchScript exporter. The axes are an attribute or an input, depending on the opset."""
+    return torch.onnx.symbolic_helper._squeeze_helper(graph, value, axes)
+
+
+def graph_is_retained() -> bool:
+    """In a backward pass: whether it may run again, with the same saved tensors."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def saved_tensors_are_hooked() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def nested_like(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """A view of `rows` as a nested tensor, which has the sizes of `x` but for the last."""
+    sizes = x._nested_tensor_size().clone()
+    sizes[:, -1] = rows.shape[-1]
+    strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
+    return torch._nested_view_from_buffer(rows.flatten(), sizes, strides, offsets)

@@ -1,0 +1,1 @@
+"""Records calls of kernel ops, and differentiates them in both modes."""

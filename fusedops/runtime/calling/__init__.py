@@ -1,0 +1,1 @@
+"""What an operator is made of, and the way from a call to its kernel or formula."""

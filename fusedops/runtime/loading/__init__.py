@@ -1,0 +1,1 @@
+"""Registers operators with torch, and binds their kernels."""
