@@ -11,6 +11,7 @@ import fusedops
 from tests.op_calls import RecordCalls
 from tests.released import subjects
 from tests.sdk import storage_faults
+from tests.torchscript import HAS_TORCHSCRIPT
 
 STORED = Path(os.environ["FUSEDOPS_STORED"])
 
@@ -33,7 +34,7 @@ OPENERS = {
     "pickle": lambda path: torch.load(path, weights_only=False),
     "exported": open_program,
     "decomposed": open_program,
-    "trace": torch.jit.load,
+    **({"trace": torch.jit.load} if HAS_TORCHSCRIPT else {}),
 }
 NAMES = sorted(path.stem for path in STORED.glob("*.expected"))
 PLUGIN_NAMES = [name for name in NAMES if name.startswith("plugin")]

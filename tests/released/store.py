@@ -19,7 +19,8 @@ def store(folder, name, module, inputs):
         assert "fusedops" in each.graph_module.code or "released" in each.graph_module.code
         with open(folder / f"{name}.{form}", "wb") as file:
             torch.export.save(each, file)
-    torch.jit.trace(module, inputs).save(folder / f"{name}.trace")
+    if hasattr(torch.jit, "trace"):  # this file also runs in the first release's tree, so it imports no other helper
+        torch.jit.trace(module, inputs).save(folder / f"{name}.trace")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from fusedops import DeclarationError, define
@@ -15,6 +16,7 @@ from tests.sdk.libraries import features, finish, formulas, randn, start_python
 from tests.sdk.python_ops import CUBE_GRAD, DECLARATIONS, cube, cube_grad, keywords, python_ops
 from tests.sdk.test_formulas import kernels_run_by
 from tests.sdk.test_stored import Holder
+from tests.torchscript import HAS_TORCHSCRIPT
 
 
 @pytest.fixture
@@ -159,12 +161,17 @@ def test_wrong_names(name):
         define(name, **keywords("x", "out", cube))
 
 
+def traced(op, x):
+    """A graph that names the kernel op."""
+    return torch.jit.trace(Holder(op), x) if HAS_TORCHSCRIPT else make_fx(Holder(op))(x)
+
+
 def test_a_second_definition_leaves_recorded_graphs_their_kernels():
     x = torch.ones((), requires_grad=True)
     first = scratch_op("x", "out", cube, grad=CUBE_GRAD)
-    recorded, traced = first(x), torch.jit.trace(Holder(first), x)
+    recorded, graph = first(x), traced(first, x)
     scratch_op("x", "out", torch.neg, grad=CUBE_GRAD | {"cpu": lambda x, grad_out: -grad_out})
-    outputs = recorded, first(x), traced(x), torch.ops.fusedops_python.scratch(x)
+    outputs = recorded, first(x), graph(x), torch.ops.fusedops_python.scratch(x)
     assert [torch.autograd.grad(out, x)[0].item() for out in outputs] == [3, 3, -1, -1]
 
 
@@ -177,7 +184,7 @@ def test_python_fills_in_the_device_that_cpp_lacks():
     assert define(op, cpu=lambda x: 2 * x) is op
     assert_close([op(x), compiled(x), torch.autograd.grad(op(x).sum(), x)[0]], [2 * x, 2 * x, 3 * x * x])
     define(op, grad={"cpu": lambda x, grad_out: 5 * grad_out})
-    for each in (op, compiled, torch.ops.fusedops_formulas.python_on_cpu, torch.jit.trace(Holder(op), x)):
+    for each in (op, compiled, torch.ops.fusedops_formulas.python_on_cpu, traced(op, x)):
         assert torch.autograd.grad(each(x).sum(), x)[0].tolist() == [5, 5, 5]
 
 
@@ -198,7 +205,7 @@ def test_cpp_on_the_cpu_and_python_on_cuda():
 
 
 OPEN_STORED = """
-import pickle, sys, torch
+import pathlib, pickle, sys, torch
 folder = sys.argv[1]
 try:
     pickle.load(open(f"{folder}/lambda.pkl", "rb"))
@@ -207,7 +214,7 @@ except pickle.UnpicklingError as error:
 x = torch.tensor([2.0], requires_grad=True)
 for module in (
     pickle.load(open(f"{folder}/op.pkl", "rb")),
-    torch.jit.load(f"{folder}/trace.pt"),
+    *(torch.jit.load(path) for path in pathlib.Path(folder).glob("trace.pt")),
     torch.export.load(f"{folder}/program.pt2").module(),
 ):
     print("slope", torch.autograd.grad(module(x), x)[0].item(), end=" ")
@@ -218,8 +225,9 @@ def test_what_is_stored_trains_in_a_process_with_no_compiler(ops, tmp_path, monk
     x = torch.ones(1)
     (tmp_path / "lambda.pkl").write_bytes(pickle.dumps(ops.sine))
     (tmp_path / "op.pkl").write_bytes(pickle.dumps(ops.cube))
-    torch.jit.trace(Holder(ops.cube), x).save(tmp_path / "trace.pt")
+    if HAS_TORCHSCRIPT:
+        torch.jit.trace(Holder(ops.cube), x).save(tmp_path / "trace.pt")
     torch.export.save(torch.export.export(Holder(ops.cube), (x,)), tmp_path / "program.pt2")
     monkeypatch.setenv("PATH", "")
     printed = finish(start_python("-c", OPEN_STORED, tmp_path))
-    assert "pickle could not name its kernels" in printed and "slope 12.0 " * 3 in printed
+    assert "pickle could not name its kernels" in printed and "slope 12.0 " * (2 + HAS_TORCHSCRIPT) in printed

@@ -11,6 +11,7 @@ from fusedops import define
 from fusedops.cli import main
 from fusedops.testing import check_op
 from tests.sdk.libraries import load_plugin, randn
+from tests.torchscript import needs_torchscript
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,9 @@ def exported(function, x):
     return torch.export.load(file).module()
 
 
-@pytest.fixture(params=["eager", "torch.ops", "compile", "export", "trace", "vmap"])
+@pytest.fixture(
+    params=["eager", "torch.ops", "compile", "export", pytest.param("trace", marks=needs_torchscript), "vmap"]
+)
 def call(request, ops):
     def run(name, x, *args, **kwargs):
         op = getattr(torch.ops.fusedops_options if request.param == "torch.ops" else ops, name)

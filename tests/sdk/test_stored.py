@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import fusedops
 from tests.sdk.libraries import QUICK, finish, randn, start_python
 from tests.sdk.slot_cases import CASES, assert_trains_like_the_reference
+from tests.torchscript import needs_torchscript
 
 SOURCE = """#include <fusedops/extension.h>
 using fusedops::Grad, fusedops::Tensor;
@@ -49,9 +50,7 @@ def run_in_new_process(function, folder):
 
 def _open_programs(folder):
     load(3)
-    assert value_and_slope(torch.jit.load(folder / "trace.pt")) == (3, 3)
     assert value_and_slope(torch.export.load(folder / "decomposed.pt2").module()) == (3, 3)
-    assert torch.jit.load(folder / "slope.pt")(torch.ones(3, requires_grad=True)).tolist() == [3, 3, 3]
     assert torch._inductor.aoti_load_package(str(folder / "package.pt2"))(torch.ones(3)).tolist() == [3, 3, 3]
 
 
@@ -59,13 +58,27 @@ def _open_programs(folder):
 def test_saved_programs_run_a_later_build(tmp_path):
     load(3)  # so that the build which is traced is not this process's first
     module, x = Holder(load(2).scale), torch.ones(3)
-    torch.jit.trace(module, x).save(tmp_path / "trace.pt")
-    slope = Holder(lambda x: torch.autograd.grad(module(x).sum(), x)[0])
-    torch.jit.trace(slope, x.clone().requires_grad_(), check_trace=False).save(tmp_path / "slope.pt")
     program = torch.export.export(module, (x,), strict=True)
     torch.export.save(program.run_decompositions(), tmp_path / "decomposed.pt2")
     torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "package.pt2"))
     run_in_new_process(_open_programs, tmp_path)
+
+
+def _open_traces(folder):
+    load(3)
+    assert value_and_slope(torch.jit.load(folder / "trace.pt")) == (3, 3)
+    assert torch.jit.load(folder / "slope.pt")(torch.ones(3, requires_grad=True)).tolist() == [3, 3, 3]
+
+
+@needs_torchscript
+@pytest.mark.slow
+def test_saved_traces_run_a_later_build(tmp_path):
+    load(3)
+    module, x = Holder(load(2).scale), torch.ones(3)
+    torch.jit.trace(module, x).save(tmp_path / "trace.pt")
+    slope = Holder(lambda x: torch.autograd.grad(module(x).sum(), x)[0])
+    torch.jit.trace(slope, x.clone().requires_grad_(), check_trace=False).save(tmp_path / "slope.pt")
+    run_in_new_process(_open_traces, tmp_path)
 
 
 def test_the_name_in_a_saved_program_never_changes():
@@ -98,6 +111,7 @@ def test_a_program_decomposed_without_gradients_trains(case):
     assert_trains_like_the_reference(program.module(), case, case.inputs())
 
 
+@needs_torchscript
 def test_a_size_may_be_an_attribute_of_a_traced_op():
     def attend(x, qkv, out):
         return fusedops.fused_gate_attention(x, qkv_weight=qkv, out_linear_weight=out, has_gating=False)
@@ -121,6 +135,19 @@ def test_a_copy_of_an_op_is_that_op(clone):
         assert clone(Holder(ops.by_rule)).op == ops.by_rule
         assert clone(ops).scale is ops.scale and clone(ops).path == ops.path
     assert torch.ops.rebuilt.scale(torch.ones(())) == 3
+
+
+def test_a_pickle_that_names_the_modules_of_0_2_0_opens():
+    ops = load(2)
+    stored = pickle.dumps(ops.scale, protocol=0)
+    for now, then in [
+        (b"fusedops.runtime.calling.operator\nOpLibrary", b"fusedops.runtime.operator\nOps"),
+        (b"fusedops.runtime.loading.pickling\nrestore", b"fusedops.runtime.pickling\nrestore"),
+    ]:
+        assert now in stored
+        stored = stored.replace(now, then)
+    script = f"import pickle, torch; print('got', pickle.loads({stored!r})(torch.ones(())).item())"
+    assert "got 2.0" in finish(start_python("-c", script))
 
 
 def seven_times(grad_out):

@@ -15,6 +15,7 @@ from tests.contract.checks import assert_as_accurate_as_torch, assert_same, grad
 from tests.op_calls import RecordCalls
 from tests.ops.cross_entropy.cases import CASES, class_weights, unfused_head
 from tests.ops.torch_samples import assert_errors_match, assert_samples_match
+from tests.torchscript import needs_torchscript
 
 CASE = CASES[1]
 # Several chunks in every dtype, of which the last is short.
@@ -162,6 +163,7 @@ def test_batched_upstream_gradients():
     assert_same(got, expected)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_saved_trace_trains():
     function, tensors = of_tensors(CASE.function, CASE.arguments())
