@@ -14,7 +14,6 @@ from hypothesis import HealthCheck, settings
 
 from fusedops.build import backends
 from fusedops.nn import _device_rules
-from fusedops.ops import _small_calls
 from fusedops.ops._builtin import select_backend
 from tests.emulator import EMULATED
 
@@ -87,8 +86,7 @@ def _fresh_state(request, monkeypatch):
     """
     monkeypatch.setattr(_device_rules, "blas_is_slow", lambda: True)
     monkeypatch.setattr(_device_rules, "blas_wastes_lanes", lambda: True)
-    if not request.node.get_closest_marker("small_calls"):
-        monkeypatch.setattr(_small_calls, "LEAST", dict.fromkeys(_small_calls.LEAST, 0))
+    monkeypatch.setenv("FUSEDOPS_FUSE_SMALL", "0" if request.node.get_closest_marker("small_calls") else "1")
     uses_backend = "backend" in request.fixturenames
     select_backend(request.getfixturevalue("backend") if uses_backend else backends.default_backend("cpu"))
     torch.manual_seed(0)

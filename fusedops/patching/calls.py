@@ -15,8 +15,8 @@ from fusedops.nn._size_rules import TOO_SMALL
 from fusedops.nn._tools import tool_obstacle, wants_stock_code
 from fusedops.nn._unfused_calls import watchers
 from fusedops.ops import linear as _linear
-from fusedops.ops._small_calls import is_small_attention, is_small_dropout, is_small_loss
 from fusedops.patching.logits import DeferredLogits
+from fusedops.policy.limits import is_small_attention, is_small_dropout, is_small_loss
 
 ATTENTION, DROPOUT, LINEAR, LOSS, NORM = "attention", "dropout", "linear", "cross-entropy", "RMS norm"
 _OPERATORS = {ATTENTION: "sdpa", DROPOUT: "dropout", LINEAR: "linear", LOSS: "cross_entropy", NORM: "rms_norm"}

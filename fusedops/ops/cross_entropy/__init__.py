@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fusedops.ops._small_calls import is_small_loss
 from fusedops.ops.cross_entropy.library import as_index, computed_in, has_kernel, is_autocast, ops
+from fusedops.policy.limits import is_small_loss
 
 
 def cross_entropy(

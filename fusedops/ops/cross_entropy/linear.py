@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedops.ops._plain_tensors import is_plain
-from fusedops.ops._small_calls import is_small_head
 from fusedops.ops.cross_entropy import step
 from fusedops.ops.cross_entropy.library import as_index, computed_in, has_kernel, is_autocast, ops
+from fusedops.policy.limits import is_small_head
 
 
 def linear_cross_entropy(

@@ -6,8 +6,8 @@ from torch import Tensor
 from fusedops.ops._builtin import builtin
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._plain_tensors import is_plain_on_cpu
-from fusedops.ops._small_calls import is_small_dropout
 from fusedops.ops.dropout import formula
+from fusedops.policy.limits import is_small_dropout
 
 _ops = builtin("dropout")
 _ops.dropout.set_formula(formula.dropout)

@@ -10,8 +10,8 @@ from fusedops.ops._builtin import builtin
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops._plain_tensors import is_plain, is_plain_on_cpu
-from fusedops.ops._small_calls import is_small_attention
 from fusedops.ops.sdpa import formula
+from fusedops.policy.limits import is_small_attention
 
 _ops = builtin("sdpa")
 _ops.sdpa.set_formula(formula.sdpa)
