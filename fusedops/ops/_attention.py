@@ -15,7 +15,7 @@ def attention_weights(q: Tensor, k: Tensor, biases: Sequence[Tensor]) -> Tensor:
     """From q [..., R, C], already scaled, and k [..., K, C], to the softmax [..., R, K]."""
     scores = q @ k.transpose(-1, -2)
     for bias in biases:
-        scores = scores + (torch.where(bias, 0.0, -math.inf).to(scores.dtype) if bias.dtype == torch.bool else bias)
+        scores = torch.where(bias, scores, -math.inf) if bias.dtype == torch.bool else scores + bias
     # A row with no visible key attends to nothing. It is cleared before the softmax too, so no NaN meets a gradient.
     blind = (scores == -math.inf).all(-1, keepdim=True)
     return scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)

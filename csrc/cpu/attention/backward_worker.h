@@ -289,6 +289,9 @@ class BackwardWorker {
       inverse_sum_[row] = softmax[2 * row + 1];
     }
     std::fill_n(lanes_, kQueryBlock, Vec<T>{});
+    if (scores_.narrow()) {
+      g_.clear();  // a narrow product reads the padding, where the last block's 1 / sum may have left a NaN
+    }
     g_.fill_from(query_side(grads_.out, task, queries));
     if (attention_.gate) {
       gate_.fill_from(query_side(attention_.gate, task, queries));

@@ -91,20 +91,25 @@ int team_size(int workers, int wanted, int most) {
   return members;
 }
 
+// Heads are cut at multiples of this. A causal block multiplies the values up to its last query by weights of zero, and
+// were it to straddle two of torch's blocks, a NaN among them would reach queries that it does not reach in torch.
+int64_t cutting_unit(const Attention& attention) { return attention.causal ? kQueryBlock : kFewestQueries; }
+
 // The first query of each part, and then R. The parts hold about as many visible scores each, and none is empty.
 std::vector<int64_t> cut_queries(const Attention& attention, int64_t parts) {
   const auto scores_before = [&](int64_t query) {
     const double triangle = attention.causal ? std::min(query, attention.keys) : 0;
     return triangle * triangle / 2 + (query - triangle) * attention.keys;
   };
-  const int64_t units = ceil_div(attention.queries, kFewestQueries);
+  const int64_t size = cutting_unit(attention);
+  const int64_t units = ceil_div(attention.queries, size);
   std::vector<int64_t> cuts = {0};
   for (int64_t part = 1, unit = 1; part < parts; ++part, ++unit) {
     const double wanted = scores_before(attention.queries) * part / parts;
-    while (units - unit > parts - part && scores_before(unit * kFewestQueries + kFewestQueries / 2) < wanted) {
+    while (units - unit > parts - part && scores_before(unit * size + size / 2) < wanted) {
       ++unit;
     }
-    cuts.push_back(unit * kFewestQueries);
+    cuts.push_back(unit * size);
   }
   cuts.push_back(attention.queries);
   return cuts;
@@ -135,7 +140,7 @@ Schedule Schedule::backward(const Attention& attention) {
 Schedule::Schedule(const Attention& attention, int most_teams, int members, int64_t most_tasks) : members(members) {
   const int64_t heads = head_count(attention);
   const int64_t parts = std::min({most_teams / std::gcd<int64_t>(heads, most_teams), ceil_div(most_tasks, heads),
-                                  ceil_div(attention.queries, kFewestQueries)});
+                                  ceil_div(attention.queries, cutting_unit(attention))});
   teams = int(std::min<int64_t>(most_teams, heads * parts));
 
   tasks.reserve(heads * parts);

@@ -37,6 +37,7 @@ void Scores<T>::start_task(const Task& task) {
 
 template <typename T>
 void Scores<T>::start_queries(const Task& task, Range queries) {
+  first_query_ = queries.begin;
   const Matrix q = query_side(attention_.q, task, queries);
   if (paired()) {
     fill_with_pairs(q_pairs_, q);
@@ -75,12 +76,11 @@ Range Scores<T>::visible(Range queries, Range keys) const {
 
 template <typename T>
 Rows<const T> Scores<T>::pair_biases(Range queries, Range keys, Rows<T> block) const {
-  const bool meets_diagonal = attention_.causal && first_key_ + keys.end > queries.begin + 1;
-  if (pair_count_ == 0 && !meets_diagonal) {
+  if (pair_count_ == 0) {
     return {no_bias_[0], 0};
   }
   const bool whole_tiles = (narrow_ || queries.size() % kScoreRows == 0) && keys.size() % kLanes<T> == 0;
-  if (pair_count_ == 1 && whole_tiles && !meets_diagonal) {
+  if (pair_count_ == 1 && whole_tiles) {
     const Bias& only = *pairs_[0].bias;
     if (!only.is_boolean && only.dtype == kDTypeOf<T> && only.strides.key == 1) {
       const T* slice = static_cast<const T*>(only.data) + pairs_[0].offset;
@@ -89,13 +89,6 @@ Rows<const T> Scores<T>::pair_biases(Range queries, Range keys, Rows<T> block) c
   }
   for (int index = 0; index < pair_count_; ++index) {
     pairs_[index].gather(queries, keys, block, index > 0);
-  }
-  for (int64_t row = 0; meets_diagonal && row < queries.size(); ++row) {
-    const int seen = int(std::clamp<int64_t>(queries.begin + row + 1 - first_key_ - keys.begin, 0, keys.size()));
-    for (int col = 0; col < keys.size(); col += kLanes<T>) {
-      const Vec<T> bias = pair_count_ > 0 ? load(block[row] + col) : Vec<T>{};
-      store(block[row] + col, first_lanes(bias, seen - col, broadcast(kHidden<T>)));
-    }
   }
   return {block.data, block.stride};
 }

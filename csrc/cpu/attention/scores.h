@@ -8,6 +8,12 @@
 
 namespace fusedops::attention {
 
+// Makes the lanes from `first` on -inf. Adding -inf would not hide a NaN or an infinity.
+template <typename V>
+FUSEDOPS_INLINE V hide_from(V scores, int64_t first) {
+  return first_lanes(scores, int(first), broadcast(kHidden<Element<V>>));
+}
+
 // The scores of one query of a narrow head, against some vectors of keys from `key` on.
 template <typename T>
 struct NarrowScores {
@@ -15,10 +21,16 @@ struct NarrowScores {
   const T* k;
   const T* key_bias;
   const T* pair_bias;
+  int64_t seen;  // how many keys come before those that the query cannot see
 
   template <int Count>
   FUSEDOPS_INLINE Bundle<Vec<T>, Count> operator()(int64_t key, Several<Count> count) const {
-    return q.dot(k, key, count) + load(key_bias + key, count) + load(pair_bias + key, count);
+    const auto scores = q.dot(k, key, count) + load(key_bias + key, count) + load(pair_bias + key, count);
+    if (key + Count * kLanes<T> <= seen) {
+      return scores;
+    }
+    return generate<T>(count,
+                       [&](int offset) { return hide_from(scores.parts[offset / kLanes<T>], seen - key - offset); });
   }
 };
 
@@ -48,11 +60,17 @@ class Scores {
   FUSEDOPS_INLINE void for_each_tile(Range queries, Range keys, Rows<T> block, Epilogue epilogue) const {
     const T* const key_bias = key_bias_[0] + keys.begin;
     const Rows<const T> pair_bias = pair_biases(queries, keys, block);
+    const int64_t seen = seen_keys(queries.begin, keys);
     const auto add_biases = [=](int64_t row, int64_t col, auto& tile) __attribute__((always_inline)) {
       for_each_in_tile(tile, [&](int tile_row, int vector, Vec<T>& score) __attribute__((always_inline)) {
         const int64_t key = col + vector * kLanes<T>;
         score = score + load(key_bias + key) + load(pair_bias[row + tile_row] + key);
       });
+      if (col + int64_t(sizeof(tile[0]) / sizeof(T)) > seen + row) {
+        for_each_in_tile(tile, [&](int tile_row, int vector, Vec<T>& score) __attribute__((always_inline)) {
+          score = hide_from(score, seen + row + tile_row - col - vector * kLanes<T>);
+        });
+      }
       epilogue(row, col, tile);
     };
     const ScoreProduct<T> product =
@@ -67,11 +85,17 @@ class Scores {
   bool narrow() const { return narrow_; }
   const T* narrow_k(Range keys) const { return narrow_k_.data() + keys.begin * kNarrowWidth<T>; }
   FUSEDOPS_INLINE NarrowScores<T> of_row(int64_t row, Range keys, const T* pair_bias) const {
-    return {NarrowRow<T>(q_[row]), narrow_k(keys), key_bias_[0] + keys.begin, pair_bias};
+    return {NarrowRow<T>(q_[row]), narrow_k(keys), key_bias_[0] + keys.begin, pair_bias,
+            seen_keys(first_query_ + row, keys)};
   }
 
  private:
   bool hides(Range queries, Range keys) const;
+
+  // How many of a block of keys `causal` lets a query see. It may be negative, or more than there are.
+  int64_t seen_keys(int64_t query, Range keys) const {
+    return attention_.causal ? std::min(query + 1 - first_key_ - keys.begin, kKeyBlock) : kKeyBlock;
+  }
 
   const Attention& attention_;
   const bool narrow_;
@@ -82,6 +106,7 @@ class Scores {
   const NarrowHead<T> narrow_k_;
   const Buffer<T> key_bias_;  // the sum of the biases that all queries share
   const Buffer<T> no_bias_;
+  int64_t first_query_ = 0;
   int64_t first_key_ = 0;
   int pair_count_ = 0;
   BiasSlice pairs_[kMaxBiases];

@@ -47,6 +47,9 @@ def scaled_dot_product_attention(
         )
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     seed = draw_seeds(1, query.device)[0] if dropout_p > 0 else None
+    if attn_mask is not None and attn_mask.dtype != _dtype_in_use(attn_mask):
+        # The op's autocast leaves a mask alone. torch's rounds it, which turns float32's lowest number into -inf.
+        attn_mask = attn_mask.to(_dtype_in_use(attn_mask))
     q, k, v, mask = savable((query, key, value, attn_mask))
     out: Tensor
     if q.dim() == 2:
@@ -58,6 +61,11 @@ def scaled_dot_product_attention(
     else:
         out = _ops.sdpa(q, k, v, mask, seed, scale, dropout_p, is_causal)
     return out
+
+
+def _dtype_in_use(tensor: Tensor) -> torch.dtype:
+    is_cast = torch.is_autocast_enabled("cpu") and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype("cpu") if is_cast else tensor.dtype
 
 
 # What these turn down includes every mistake, for which torch then raises its own error.
@@ -77,8 +85,8 @@ def _takes_options(mask: Tensor | None, rate: float, is_causal: bool, scale: flo
 def _takes_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
     if not (is_plain_on_cpu(query) and is_plain_on_cpu(key) and is_plain_on_cpu(value)):
         return False
-    if not query.dtype == key.dtype == value.dtype and (
-        torch.float64 in (query.dtype, key.dtype, value.dtype) or not torch.is_autocast_enabled("cpu")
+    if not (
+        query.dtype == key.dtype == value.dtype or _dtype_in_use(query) == _dtype_in_use(key) == _dtype_in_use(value)
     ):
         return False
     q, k, v = query.shape, key.shape, value.shape
@@ -95,7 +103,7 @@ def _takes_mask(mask: Tensor, query: Tensor, key: Tensor) -> bool:
     return (
         is_plain(mask)
         and mask.is_cpu
-        and mask.dtype in (torch.bool, torch.float32, query.dtype)
+        and _dtype_in_use(mask) in (torch.bool, torch.float32, _dtype_in_use(query))
         and mask.dim() >= 2
         and broadcasts(mask.shape, (*query.shape[:-1], key.shape[-2]))
     )

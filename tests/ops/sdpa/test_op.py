@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from benchmarks.harness.memory import peak_bytes, saved_bytes
 from fusedops.nn.functional import scaled_dot_product_attention as attention
 from fusedops.ops._dropout import draw_seeds, keep_mask
+from fusedops.ops.sdpa import formula
 from tests.contract.case import floats
 from tests.contract.checks import DTYPES, assert_as_accurate_as_torch, assert_identical, assert_same, results, threads
 from tests.op_calls import RecordCalls
@@ -111,6 +113,56 @@ def test_hidden_tiles_are_not_read(mask, length, device):
     assert_same(results(attention, arguments), expected)
     with torch.no_grad():
         assert_same(attention(**arguments), expected["out"])
+
+
+@pytest.mark.parametrize("spoiler", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("width", [2, 24])
+@pytest.mark.parametrize("first_spoiled", [1, 21, 257, 299])
+def test_a_later_key_never_reaches_a_causal_query(first_spoiled, width, dtype, spoiler, device):
+    query, key, value = torch.randn(3, 1, 2, 300, width, dtype=DTYPES[dtype])
+    spoiled = key.clone()
+    spoiled[..., first_spoiled:, 0] = spoiler
+    for function in (functools.partial(attention, is_causal=True), functools.partial(formula.sdpa, causal=True)):
+        got, clean = (function(query, keys, value)[..., :first_spoiled, :] for keys in (spoiled, key))
+        assert_identical(got, clean)
+
+
+def test_a_later_nan_value_goes_no_further_than_in_torch(device):
+    query, key, value = torch.randn(3, 1, 1, 600, 16)
+    value[..., 512, :] = math.nan
+    is_clean = F.scaled_dot_product_attention(query, key, value, is_causal=True).isfinite()
+    assert is_clean.any()
+    for count in range(1, 9):
+        with threads(count):
+            assert attention(query, key, value, is_causal=True)[is_clean].isfinite().all()
+
+
+@pytest.mark.parametrize("spoiler", [math.nan, math.inf])
+@pytest.mark.parametrize("name", ["query", "key", "value", "attn_mask"])
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+@pytest.mark.parametrize(("length", "width"), [(3, 3), (37, 1), (37, 7), (37, 21)])
+def test_a_nan_stays_in_its_head(length, width, rate, name, spoiler, device):
+    for dtype in (torch.float64, torch.float32, torch.bfloat16):
+        arguments = CASE.arguments(CPU, dtype, batch=1, key_heads=3, length=length, width=width, dropout_p=rate)
+        arguments["attn_mask"] = torch.randn(1, 3, length, length + 1, dtype=dtype, requires_grad=True)
+        arguments[name].detach()[0, 0, -1, -1] = spoiler
+        with torch.no_grad():
+            inferred = attention(**arguments)
+        for result in (inferred, *results(attention, arguments).values()):
+            assert result[:, 1:].isfinite().all()
+
+
+@pytest.mark.parametrize("lower", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("length", [2, 40])
+def test_autocast_rounds_the_mask(length, lower, device):
+    arguments = CASE.arguments(CPU, torch.float32, length=length, mask="bias")
+    arguments["attn_mask"].detach()[:, 1] = torch.finfo(torch.float32).min
+    with torch.autocast("cpu", lower), RecordCalls() as record:
+        got, expected = results(attention, arguments), results(F.scaled_dot_product_attention, arguments)
+    assert record.count("sdpa") == 1
+    assert not got["out"][:, :, 1].any()
+    torch.testing.assert_close(got, expected, atol=0.05, rtol=0.05)
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (1, 4), (3, 1), (2, 1, 1, 4), (2, 3, 4), (2, 2, 3, 4)], ids=str)
