@@ -28,6 +28,7 @@ is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorc
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.unwrap_if_dead
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+without_torch_functions: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
 demangle: Callable[[str], str] = _C._demangle
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 check: Callable[[Any, Callable[[], str]], None] = torch._check

@@ -105,7 +105,7 @@ class FeedForward(nn.Module):
     def _unfused_shard(self, a: Tensor, group: "dist.ProcessGroup") -> Tensor:
         """As in the operator, the first mask differs between the ranks, and the second is rank 0's."""
         seeds = draw_seeds(2, a.device)
-        dist.broadcast(seeds, group=group, group_src=0)
+        dist.broadcast(seeds[1:], group=group, group_src=0)
         first_seed, second_seed = seeds.tolist()
         hidden = self.activation(self.linear1(Share.apply(a, group)))
         with seeded(a.device, first_seed + group.rank()):

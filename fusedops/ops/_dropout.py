@@ -1,7 +1,8 @@
-"""Dropout as a pure function of a seed. The mask is the one that detail/shared/dropout.h defines for the kernels."""
+"""Dropout as a pure function of `seed`: an int64 seed or a uint8 mask, as detail/shared/dropout.h defines them."""
 
 import math
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,13 @@ def checked_rate(function: str, name: str, rate: float) -> float:
     if not 0 <= rate <= 1:
         raise ValueError(f"{function}: `{name}` must be between 0 and 1, got {rate}")
     return float(rate)
+
+
+def product_size(x: Tensor, weight: Any) -> int:
+    """The elements of `x @ weight`, or 0 where the op is about to refuse the two."""
+    if not isinstance(weight, Tensor) or weight.dim() != 2 or x.dim() == 0 or x.is_nested or weight.is_nested:
+        return 0
+    return math.prod(x.shape[:-1]) * weight.shape[1]
 
 
 def draw_seeds(count: int, device: torch.device) -> Tensor:
@@ -44,8 +52,30 @@ def philox(counter: tuple[Tensor, ...], key: Tensor) -> tuple[Tensor, ...]:
     return counter
 
 
+def _bit_values(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
+
+
+def pack_mask(kept: Tensor) -> Tensor:
+    """From one axis of booleans to a bit for each."""
+    padded = torch.nn.functional.pad(kept, (0, -len(kept) % 8))
+    return (padded.view(-1, 8) * _bit_values(kept.device)).sum(1, dtype=torch.uint8)
+
+
+def split_seed(seed: Tensor | None, first_count: int) -> tuple[Tensor | None, Tensor | None]:
+    """For two dropouts, of which the first draws for `first_count` elements."""
+    if seed is None:
+        return None, None
+    if seed.dtype != torch.uint8:
+        return seed[0], seed[1]
+    first_bytes = (first_count + 7) // 8
+    return seed[:first_bytes], seed[first_bytes:]
+
+
 def keep_mask(shape: torch.Size, rate: float, seed: Tensor) -> Tensor:
     """Which elements of a tensor of this shape are kept."""
+    if seed.dtype == torch.uint8:
+        return (seed[:, None] & _bit_values(seed.device) != 0).flatten()[: math.prod(shape)].reshape(shape)
     rows = torch.arange(math.prod(shape[:-1]), device=seed.device).unsqueeze(-1)
     groups = torch.arange((shape[-1] + _DRAWS_PER_GROUP - 1) // _DRAWS_PER_GROUP, device=seed.device)
     words = torch.stack(philox((groups & _WORD, groups >> 32, rows & _WORD, rows >> 32), seed), -1)

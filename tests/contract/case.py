@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -55,6 +55,14 @@ class Case:
         """Seeded keywords for the function, each floating-point tensor a leaf that requires grad."""
         torch.manual_seed(0)
         return convert(self.make(**options), device, dtype)
+
+    def seeded(self):
+        """The same case, whose function and reference start from one seed."""
+
+        def from_seed(function):
+            return lambda **arguments: torch.manual_seed(5) and function(**arguments)
+
+        return replace(self, function=from_seed(self.function), reference=from_seed(self.reference))
 
 
 def floats(arguments):

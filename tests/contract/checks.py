@@ -1,6 +1,7 @@
 """Running a case, and comparing what comes out."""
 
 import contextlib
+from unittest import mock
 
 import torch
 
@@ -83,6 +84,11 @@ def assert_as_accurate_as_torch(case, arguments, *, factor=2, ulps=4, autocast=F
         last_place = torch.finfo(dtype).eps / 2 * max(size(exact[name]), torch.finfo(dtype).smallest_normal)
         bound = factor * torch_error + ulps * last_place
         assert error <= bound, f"{name}: error {error:.3g}, torch's {torch_error:.3g}, allowed {bound:.3g}"
+
+
+def with_seeds():
+    """Eager calls on the CPU then draw seeds, as a graph and a GPU do, and not torch's masks."""
+    return mock.patch("fusedops.ops._masks.takes_seeds", lambda x: True)
 
 
 @contextlib.contextmanager

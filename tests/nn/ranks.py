@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from tests.contract.case import floats
-from tests.contract.checks import upstream
+from tests.contract.checks import upstream, with_seeds
 from tests.nn.checks import randomized, results
 from tests.nn.models import HEADS, HIDDEN, WIDTH
 from tests.op_calls import RecordCalls
@@ -212,6 +212,7 @@ SCENARIOS = {
     **{("own seed", dtype): lambda rank, dtype=dtype: masks(rank, rank, dtype) for dtype in DROPOUT_DTYPES},
     "dropout": with_dropout,
     "checkpointed": partial(with_dropout, wrap=lambda function: partial(checkpoint, function, use_reentrant=False)),
+    "seeds": with_seeds()(with_dropout),
     "compiled": partial(with_dropout, wrap=compiled),
     "compiled pre": lambda rank: sharded(rank, function=compiled(feedforward), **FORMS["pre"]),
     "gated": lambda rank: gated_results(rank, process_group=dist.group.WORLD),

@@ -68,6 +68,7 @@ def test_a_sharded_layer_equals_the_whole(by_rank, name, hooked):
     first, second = by_rank[name, hooked, 0.3]
     assert_identical(first[:2], second[:2])
     assert not torch.allclose(first[0], out)
+    assert_same(by_rank[name, hooked, 0.3], by_rank[name, not hooked, 0.3])
 
 
 def test_autocast_gives_the_dtypes_and_accuracy_of_the_whole(by_rank):
@@ -104,7 +105,7 @@ def test_replicated_tensors_get_the_same_gradients_with_dropout(by_rank):
 
 def test_checkpointing_and_compiling_draw_the_same_masks(by_rank):
     assert_same(by_rank["checkpointed"], by_rank["dropout"])
-    assert_same(by_rank["compiled"], by_rank["dropout"])
+    assert_same(by_rank["compiled"], by_rank["seeds"])
 
 
 def test_only_the_given_group_takes_part(by_rank):

@@ -63,7 +63,7 @@ def test_calls_of_a_kernel(name):
 @pytest.mark.parametrize("name", KERNEL_OPS)
 def test_refused_calls(name):
     arguments = tree_map_only(
-        torch.Tensor, lambda tensor: tensor.to(torch.uint8), valid_calls(KERNEL_OPS[name], "cpu")[0]
+        torch.Tensor, lambda tensor: tensor.to(torch.int8), valid_calls(KERNEL_OPS[name], "cpu")[0]
     )
 
     def refused():

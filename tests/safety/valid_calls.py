@@ -43,6 +43,10 @@ def _examples(library):
 
 def valid_calls(op, device):
     """Every argument of each call of `op` that the examples make."""
+    if op._opname == "draw_mask":  # under a mode, torch draws the examples' masks
+        with RecordCalls() as record:
+            torch.ops.fusedops.draw_mask(torch.get_rng_state(), 3001, 0.25)
+        return [_arguments(call) for call in record.calls]
     calls = []
     for function, make in _examples(LIBRARY_OF[op._opname]):
         for dtype in (torch.float32, torch.bfloat16):

@@ -197,7 +197,7 @@ class BackwardWorker {
         return weigh_narrow(queries_at(rows), rows, keys);
       }
       recompute_weights(queries_, keys);
-      const Buffer<T>& kept = attention_.dropout.seed ? drop(keys) : weights_;
+      const Buffer<T>& kept = attention_.dropout.drops() ? drop(keys) : weights_;
       if (grads_.v) {
         add_to_d_v(kept, keys);
       }
@@ -374,7 +374,7 @@ class BackwardWorker {
       const T* const weights = weights_[row];
       T* const d_scores = d_scores_[row];
       const T mean = mean_[row];
-      if (attention_.dropout.seed) {
+      if (attention_.dropout.drops()) {
         const Vec<T> scale = broadcast(T(attention_.dropout.scale));
         for (int64_t key = keys.begin; key < keys.end; key += kLanes<T>) {
           // The product is rounded as in `mean`, which it must cancel: a blend keeps it out of a fused subtraction.

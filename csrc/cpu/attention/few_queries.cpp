@@ -239,7 +239,7 @@ void forward_in_spans(const Attention& attention) {
 
 bool has_few_queries(const Attention& attention) {
   return attention.queries <= kMostQueries && attention.skips_hidden && !attention.softmax && !attention.gate &&
-         !attention.causal && !attention.dropout.seed;
+         !attention.causal && !attention.dropout.drops();
 }
 
 void forward_few_queries(const Attention& attention) {

@@ -87,7 +87,7 @@ class ForwardWorker {
           score(queries, keys);
           raise_maxima(queries.size(), begun);
           exponentiate(queries.size(), keys);
-          if (attention_.dropout.seed) {
+          if (attention_.dropout.drops()) {
             drop(task, queries, keys);
           }
           add_weighted<T>(queries.size(), keys, {block_[0], block_.stride}, v_, out_, lookahead_);

@@ -67,7 +67,7 @@ int64_t key_stride(int64_t keys) {
 // A head of half a vector or less is narrow: two of its rows share a vector.
 template <typename T>
 bool is_narrow(const Attention& attention) {
-  return 2 * std::max(attention.width(), attention.value_width()) <= kLanes<T> && !attention.dropout.seed;
+  return 2 * std::max(attention.width(), attention.value_width()) <= kLanes<T> && !attention.dropout.drops();
 }
 
 // Of a block of [queries, width].

@@ -14,7 +14,7 @@ namespace fusedops::feedforward {
 FUSEDOPS_OP(feedforward)
     .Inputs({"x: any[..., D]", "linear1_weight: [D, F]", "linear2_weight: [F, D]", Optional("linear1_bias: [F]"),
              Optional("linear2_bias: [D]"), Optional("ln1_scale: any[D]"), Optional("ln1_bias: any[D]"),
-             Optional("ln2_scale: any[D]"), Optional("ln2_bias: any[D]"), Optional("seed: int64[2]")})
+             Optional("ln2_scale: any[D]"), Optional("ln2_bias: any[D]"), Optional("seed: any")})
     .Outputs({"out: any[..., D]", Optional(Saved("product: [..., F]")), Optional(Saved("sum: any[..., D]"))})
     .Attrs({FEEDFORWARD_ATTRIBUTE_SLOTS})
     .Strided({"linear1_weight", "linear2_weight"})
@@ -36,7 +36,7 @@ FUSEDOPS_GRAD_OP(feedforward)
 
 FUSEDOPS_OP(dropout_add_norm)
     .Inputs({"x: [..., D]", Optional("bias: any[D]"), Optional("residual: [..., D]"), Optional("ln_scale: any[D]"),
-             Optional("ln_bias: any[D]"), Optional("seed: int64[]")})
+             Optional("ln_bias: any[D]"), Optional("seed: any")})
     .Outputs({"out: [..., D]"})
     .Attrs({ADD_NORM_ATTRIBUTE_SLOTS})
     .Batched({"seed"})

@@ -22,9 +22,10 @@ DType narrowest_dtype(const Tensor& x, std::initializer_list<OptionalTensor> par
 // Checks the arguments, and leaves the outputs absent.
 AddNormArgs views_of(const AddNormInputs& in, const AddNormOptions& options) {
   const DType dtype = narrowest_dtype(in.x, {in.bias, in.ln_scale, in.ln_bias});
-  return {matrix_of(in.x),
+  const Matrix x = matrix_of(in.x);
+  return {x,
           checked_parameter("bias", in.bias, dtype),
-          checked_dropout("dropout_rate", options.rate, options.scale, in.seed, 0),
+          checked_dropouts(in.seed, {{"dropout_rate", options.rate, options.scale, x.rows, x.cols}})[0],
           matrix_of(in.residual),
           checked_norm("ln", options.ln, in.ln_scale, in.ln_bias, options.epsilon, dtype),
           {},

@@ -26,15 +26,19 @@ struct Block {
         residual(options.add_residual ? input : Matrix{}),
         norm1(checked_norm("ln1", options.ln1, in.ln1_scale, in.ln1_bias, options.ln1_epsilon, dtype)),
         norm2(checked_norm("ln2", options.ln2, in.ln2_scale, in.ln2_bias, options.ln2_epsilon, dtype)),
-        dropout2(checked_dropout("dropout2_rate", options.rate2, options.scale2, in.seed, 1)),
         mlp{input,
             matrix_of(in.w1),
             matrix_of(in.w2),
             matrix_of(in.bias1),
             matrix_of(in.bias2),
             checked_activation(options.activation),
-            checked_dropout("dropout1_rate", options.rate1, options.scale1, in.seed, 0),
+            {},
             {}} {
+    const std::vector<Dropout> dropouts =
+        checked_dropouts(in.seed, {{"dropout1_rate", options.rate1, options.scale1, input.rows, mlp.w1.cols},
+                                   {"dropout2_rate", options.rate2, options.scale2, input.rows, input.cols}});
+    mlp.dropout = dropouts[0];
+    dropout2 = dropouts[1];
     mlp.a.dtype = dtype;
   }
 
@@ -53,7 +57,7 @@ struct Block {
     return a;
   }
 
-  bool y_is_unmasked() const { return dropout2.seed == nullptr && dropout2.scale == 1; }
+  bool y_is_unmasked() const { return !dropout2.drops() && dropout2.scale == 1; }
 
   const Tensor& x;
   DType dtype;         // of the weights and the products

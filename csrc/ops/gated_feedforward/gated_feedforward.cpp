@@ -42,8 +42,8 @@ class Hidden {
       : like_(in.x),
         shape_{nullptr, dtype_of(in.x), matrix_of(in.x).rows, in.gate_weight.size(1)},
         activation_(checked_activation(options.activation)),
-        dropout_(
-            checked_dropout("dropout_rate", options.rate, options.rate < 1 ? 1 / (1 - options.rate) : 0, in.seed, 0)) {}
+        dropout_(checked_dropouts(
+            in.seed, {{"dropout_rate", options.rate, upscale(options.rate), shape_.rows, shape_.cols}})[0]) {}
 
   const Matrix& shape() const { return shape_; }
 
@@ -173,8 +173,7 @@ decltype(std::tuple_cat(Grads{})) backward(const Inputs& in, const OptionalTenso
 
 FUSEDOPS_OP(gated_feedforward)
     .Inputs({"x: [..., D]", "gate_weight: [D, F]", "up_weight: [D, F]", "down_weight: [F, E]",
-             Optional("gate_bias: [F]"), Optional("up_bias: [F]"), Optional("down_bias: [E]"),
-             Optional("seed: int64[]")})
+             Optional("gate_bias: [F]"), Optional("up_bias: [F]"), Optional("down_bias: [E]"), Optional("seed: any")})
     .Outputs({"out: [..., E]", Optional(Saved("gate: [..., F]")), Optional(Saved("up: [..., F]"))})
     .Attrs({"activation: std::string = \"silu\"", "dropout_rate: double = 0.0"})
     .Strided({"gate_weight", "up_weight", "down_weight"})

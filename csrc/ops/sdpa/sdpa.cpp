@@ -36,7 +36,8 @@ class Problem {
     attention.causal = options.causal;
     attention.skips_hidden = true;
     const double rate = options.dropout_rate;
-    attention.dropout = checked_dropout("dropout_rate", rate, rate < 1 ? 1 / (1 - rate) : 0, seed, 0);
+    const int64_t score_rows = query.numel() / query.sizes().back();
+    attention.dropout = checked_dropouts(seed, {{"dropout_rate", rate, upscale(rate), score_rows, attention.keys}})[0];
     attention.q = heads_of(query);
     attention.k = heads_of(key);
     attention.v = heads_of(value);
@@ -148,7 +149,7 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor> backward(const Tensor& query,
 // `softmax` has those sizes, but the kernels' own layout.
 FUSEDOPS_OP(sdpa)
     .Inputs({"query: [..., A, B, E]", "key: [..., C, D, E]", "value: [..., C, D, V]", Optional("mask: any"),
-             Optional("seed: int64[]")})
+             Optional("seed: any")})
     .Outputs({"out: [..., A, B, V]", Saved("softmax: acc[..., A, B, 2]")})
     .Attrs({SDPA_ATTRIBUTES})
     .Strided({"query", "key", "value", "mask"})

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from fusedops.ops._builtin import builtin
-from fusedops.ops._dropout import draw_seeds
+from fusedops._torch import transforms_active
+from fusedops.ops import _masks
 from fusedops.ops._plain_tensors import is_plain_on_cpu
 from fusedops.ops.dropout import formula
 from fusedops.policy.limits import is_small_dropout
 
-_ops = builtin("dropout")
+_ops = _masks.ops
 _ops.dropout.set_formula(formula.dropout)
 
 
@@ -21,28 +21,40 @@ def _dropout_grad(grad_out: Tensor, seed: Tensor, rate: float) -> Tensor:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """In training, zeroes each element with probability `p`, and divides the others by 1 - p. It keeps no mask."""
+    """In training, zeroes each element with probability `p`, and divides the others by 1 - p."""
     if training is False and type(p) is float and 0 <= p <= 1 and type(input) is Tensor:
         return input
     if is_small_dropout(input) or not (
-        training is True and isinstance(p, float) and 0 < p < 1 and is_plain_on_cpu(input)
+        training is True and isinstance(p, float) and 0 < p < 1 and is_plain_on_cpu(input) and _can_draw_for(input)
     ):
         return torch.nn.functional.dropout(input, p, training, inplace)
-    seed = draw_seeds(1, input.device)[0]
+    seed = _masks.draw(input, (input.numel(), p))
     out: Tensor
     if input.is_contiguous():
         out = _ops.dropout(input, seed, p)
     else:
-        # As in torch, the result keeps the input's order in memory, such as channels last.
+        # As in torch, the mask and the result follow the input's order in memory, such as channels last.
         order = _outermost_first(input)
         out = _ops.dropout(input.permute(order), seed, p).permute([order.index(axis) for axis in range(len(order))])
     return input.copy_(out) if inplace else out
 
 
+def _can_draw_for(x: Tensor) -> bool:
+    """Only torch knows its order for axes that overlap in memory, and under vmap. It returns an empty input itself."""
+    if _masks.takes_seeds(x):
+        return True
+    if x.numel() == 0 or transforms_active() or _masks.is_left_to_torch(x):
+        return False
+    if x.is_contiguous():
+        return True
+    strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+    return 0 not in strides and not any(stride in strides[:axis] for axis, stride in enumerate(strides))
+
+
 def _outermost_first(tensor: Tensor) -> list[int]:
     """Sorted by hand, since Dynamo sorts nothing by a symbolic stride. An expanded tensor has no order of its own."""
     strides = tensor.stride()
-    if any(stride == 0 for stride in strides):
+    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=True)):
         return list(range(len(strides)))
     order: list[int] = []
     for axis, stride in enumerate(strides):

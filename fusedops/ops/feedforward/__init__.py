@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.ops import _masks
 from fusedops.ops._builtin import builtin
-from fusedops.ops._dropout import checked_rate, draw_seeds
+from fusedops.ops._dropout import checked_rate, draw_seeds, product_size
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops.feedforward import formula, sharded
 
@@ -131,7 +132,12 @@ def fused_feedforward(
 
     norms = ((ln1_scale, ln1_bias) if ln1 else (None, None)) + ((ln2_scale, ln2_bias) if ln2 else (None, None))
     tensors = savable((x, linear1_weight, linear2_weight, linear1_bias, linear2_bias, *norms))
-    seed = draw_seeds(2, x.device) if dropout1_rate > 0 or dropout2_rate > 0 else None
+    if dropout1_rate == 0 and dropout2_rate == 0:
+        seed = None
+    elif process_group is None:
+        seed = _masks.draw(x, (product_size(x, linear1_weight), dropout1_rate), (x.numel(), dropout2_rate))
+    else:
+        seed = draw_seeds(2, x.device)
     dropouts = dropout1_rate, dropout1_scale, dropout2_rate, dropout2_scale
     options = activation, *dropouts, ln1, ln2, ln1_epsilon, ln2_epsilon, bool(add_residual)
     # By position, since binding twenty names would take a twentieth of a small call.

@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedops.ops._dropout import dropout
+from fusedops.ops._dropout import dropout, split_seed
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -64,9 +63,9 @@ def feedforward(
     ln2_epsilon: float = 1e-5,
     add_residual: bool = True,
 ) -> Tensor:
-    seed1, seed2 = (None, None) if seed is None else torch.unbind(seed)
     a = _layer_norm(x, ln1_scale, ln1_bias, ln1_epsilon) if ln1 else x
     hidden = ACTIVATIONS[activation](F.linear(a.to(linear1_weight.dtype), linear1_weight.t(), linear1_bias))
+    seed1, seed2 = split_seed(seed, hidden.numel() if dropout1_rate > 0 else 0)
     y = F.linear(dropout(hidden, dropout1_rate, dropout1_scale, seed1), linear2_weight.t(), linear2_bias).to(x.dtype)
     y = dropout(y, dropout2_rate, dropout2_scale, seed2)
     z = x + y if add_residual else y

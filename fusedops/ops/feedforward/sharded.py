@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedops.ops import _masks
+from fusedops.ops._dropout import product_size
 from fusedops.ops._sharding import Share, Sum, check_group
 from fusedops.runtime.calling.operator import OpLibrary
 
@@ -43,10 +45,17 @@ def feedforward(
     """`ops.feedforward` over the group. The arguments that it does not name are those of each rank's own part."""
     check_group("fused_feedforward", group)
     a = ops.dropout_add_norm(x, ln=True, ln_scale=ln1_scale, ln_bias=ln1_bias, ln_epsilon=ln1_epsilon) if ln1 else x
-    own_seed = None if seed is None else seed + dist.get_rank(group)
+    own_seed = None
+    if seed is not None and sharded["dropout1_rate"] > 0:
+        own_seed = seed + dist.get_rank(group)
+        if not _masks.takes_seeds(x):
+            count = product_size(x, sharded["linear1_weight"])
+            own_seed = _masks.from_seed(own_seed[0], count, sharded["dropout1_rate"])
     partial = ops.feedforward(Share.apply(a, group), seed=own_seed, add_residual=False, **sharded)
     if seed is not None and dropout2_rate > 0:
         y, common_seed = _sum_and_agree(partial, seed[1], group)
+        if not _masks.takes_seeds(x):
+            common_seed = _masks.from_seed(common_seed, y.numel(), dropout2_rate)
     else:
         y, common_seed = Sum.apply(partial, group), None
     out: Tensor = ops.dropout_add_norm(

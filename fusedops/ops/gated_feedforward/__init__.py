@@ -4,8 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusedops.ops import _masks
 from fusedops.ops._builtin import builtin
-from fusedops.ops._dropout import checked_rate, draw_seeds
+from fusedops.ops._dropout import checked_rate, draw_seeds, product_size
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops._sharding import Share, Sum, check_group
 from fusedops.ops.feedforward.formula import ACTIVATIONS
@@ -49,16 +50,18 @@ def fused_gated_feedforward(
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(f"{_NAME}: `activation` must be one of {list(ACTIVATIONS)}, got {activation!r}")
     rate = checked_rate(_NAME, "dropout_rate", dropout_rate)
-    seed = draw_seeds(1, x.device)[0] if training and rate > 0 else None
-    options = activation, rate if training else 0.0
+    rate = rate if training else 0.0
     x, *parameters, down_bias = savable((x, gate_weight, up_weight, down_weight, gate_bias, up_bias, down_bias))
     out: Tensor
     if process_group is None:
-        out = _ops.gated_feedforward(x, *parameters, down_bias, seed, *options)
+        seed = _masks.draw(x, (product_size(x, gate_weight), rate)) if rate > 0 else None
+        out = _ops.gated_feedforward(x, *parameters, down_bias, seed, activation, rate)
         return out
     check_group(_NAME, process_group)
-    own_seed = None if seed is None else seed + dist.get_rank(process_group)
-    partial = _ops.gated_feedforward(Share.apply(x, process_group), *parameters, None, own_seed, *options)
+    seed = draw_seeds(1, x.device)[0] + dist.get_rank(process_group) if rate > 0 else None
+    if seed is not None and not _masks.takes_seeds(x):
+        seed = _masks.from_seed(seed, product_size(x, gate_weight), rate)
+    partial = _ops.gated_feedforward(Share.apply(x, process_group), *parameters, None, seed, activation, rate)
     out = Sum.apply(partial, process_group)
     if down_bias is None:
         return out

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from fusedops.ops import _masks
 from fusedops.ops._attention import MAX_BATCH_AXES, broadcasts
 from fusedops.ops._builtin import builtin
-from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._inference_tensors import savable
 from fusedops.ops._plain_tensors import is_plain, is_plain_on_cpu
 from fusedops.ops.sdpa import formula
@@ -41,12 +41,13 @@ def scaled_dot_product_attention(
         _takes_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
         and _takes_tensors(query, key, value, enable_gqa)
         and (attn_mask is None or _takes_mask(attn_mask, query, key))
+        and not (dropout_p > 0 and _masks.is_left_to_torch(query))
     ):
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    seed = draw_seeds(1, query.device)[0] if dropout_p > 0 else None
+    seed = _masks.draw(query, (math.prod(query.shape[:-1]) * key.shape[-2], dropout_p)) if dropout_p > 0 else None
     if attn_mask is not None and attn_mask.dtype != _dtype_in_use(attn_mask):
         # The op's autocast leaves a mask alone. torch's rounds it, which turns float32's lowest number into -inf.
         attn_mask = attn_mask.to(_dtype_in_use(attn_mask))

@@ -21,6 +21,7 @@ from fusedops.runtime.calling.kernel_op import KernelOp
 from fusedops.runtime.calling.operator import LoadedOperator
 from fusedops.runtime.loading.registration import DISPATCH_KEYS, KernelProvider, bind_kernels, register_kernel_ops
 from fusedops.runtime.stored.binary import Binary
+from fusedops.runtime.stored.released import WIDENED_MANIFESTS
 
 Manifest = list[dict[str, Any]]
 Operators = dict[str, LoadedOperator]
@@ -55,8 +56,9 @@ class LazyLibrary(abc.ABC):
 
     def _register(self, namespace: str, provider: KernelProvider | None) -> Operators:
         statements = [Statement(entry["kind"], entry["name"], fields=entry["fields"]) for entry in self.manifest]
+        released = WIDENED_MANIFESTS.get(self._digest, self._digest)
         kernels = {
-            op_name: register_kernel_ops(meta, f"{namespace}_{op_name}_{self._digest}", provider)
+            op_name: register_kernel_ops(meta, f"{namespace}_{op_name}_{released}", provider)
             for op_name, meta in parse_library(statements).items()
         }
         for kernel in (each for forward in kernels.values() for each in forward.chain()):

@@ -1,5 +1,7 @@
 #include <fusedops/detail/host/arguments.h>
 
+#include <fusedops/detail/match.h>
+
 namespace fusedops {
 
 Activation checked_activation(const std::string& name) {
@@ -39,11 +41,42 @@ LayerNorm checked_norm(const std::string& name, bool enabled, const OptionalTens
           checked_parameter((name + "_bias").c_str(), shift, dtype), epsilon};
 }
 
-Dropout checked_dropout(const char* rate_name, double rate, double scale, const OptionalTensor& seed, int index) {
-  STD_TORCH_CHECK(rate >= 0 && rate <= 1, "`", rate_name, "` must be between 0 and 1, got ", rate);
-  STD_TORCH_CHECK(rate == 0 || seed, "`seed` must be given when `", rate_name, "` is positive, got None");
-  const int64_t* key = rate > 0 ? static_cast<const int64_t*>(seed->const_data_ptr()) + index : nullptr;
-  return {key, uint32_t(rate * kDrawRange + 0.5), scale};
+std::vector<Dropout> checked_dropouts(const OptionalTensor& seed, std::initializer_list<DropoutOptions> all) {
+  const bool is_stored = seed && seed->scalar_type() == ScalarType::Byte;
+  const auto mask_bytes = [](const DropoutOptions& each) {
+    int64_t count = 0;
+    STD_TORCH_CHECK(!__builtin_mul_overflow(each.rows, each.cols, &count), "the sizes are too large");
+    return each.rate > 0 ? count / 8 + (count % 8 != 0) : 0;
+  };
+  int64_t bytes = 0;
+  for (const DropoutOptions& each : all) {
+    STD_TORCH_CHECK(each.rate >= 0 && each.rate <= 1, "`", each.rate_name, "` must be between 0 and 1, got ",
+                    each.rate);
+    STD_TORCH_CHECK(each.rate == 0 || seed, "`seed` must be given when `", each.rate_name, "` is positive, got None");
+    bytes += mask_bytes(each);
+  }
+  if (seed) {
+    const int64_t count = int64_t(all.size());
+    const bool fits =
+        is_stored ? seed->dim() == 1 && seed->numel() == bytes
+                  : seed->scalar_type() == ScalarType::Long && seed->dim() == (count > 1) && seed->numel() == count;
+    STD_TORCH_CHECK(fits, "`seed` must be int64 of shape [", count > 1 ? std::to_string(count) : "",
+                    "], or a mask in uint8 of shape [", bytes, "], got ", detail::dtype_name(seed->scalar_type()),
+                    " of shape ", detail::Sizes::of(*seed).text());
+  }
+  std::vector<Dropout> dropouts;
+  int64_t first_byte = 0;
+  for (const DropoutOptions& each : all) {
+    Dropout dropout = {nullptr, nullptr, each.cols, uint32_t(each.rate * kDrawRange + 0.5), each.scale};
+    if (each.rate > 0 && is_stored) {
+      dropout.bits = static_cast<const uint8_t*>(seed->const_data_ptr()) + first_byte;
+    } else if (each.rate > 0) {
+      dropout.seed = static_cast<const int64_t*>(seed->const_data_ptr()) + dropouts.size();
+    }
+    dropouts.push_back(dropout);
+    first_byte += mask_bytes(each);
+  }
+  return dropouts;
 }
 
 OptionalTensor allocate_grad(bool needed, const OptionalTensor& input, bool zeroed) {

@@ -61,6 +61,25 @@ void draw_groups(uint64_t seed, uint64_t row, uint64_t first, int64_t count, uin
 
 #endif
 
+void spread_bits(const uint8_t* bytes, int64_t count, uint16_t* draws) {
+  using Pair = VectorOf<uint16_t, 2 * kDrawsPerGroup * sizeof(uint16_t)>::type;
+  constexpr Pair kBits = {1 << 0, 1 << 1, 1 << 2,  1 << 3,  1 << 4,  1 << 5,  1 << 6,  1 << 7,
+                          1 << 8, 1 << 9, 1 << 10, 1 << 11, 1 << 12, 1 << 13, 1 << 14, 1 << 15};
+  const auto spread = [&](int64_t index, uint16_t two_bytes) {
+    const Pair pair = kBits & two_bytes;
+    std::memcpy(draws + index * kDrawsPerGroup, &pair, sizeof(pair));
+  };
+  int64_t index = 0;
+  for (; index + 1 < count; index += 2) {
+    uint16_t two_bytes;
+    std::memcpy(&two_bytes, bytes + index, sizeof(two_bytes));
+    spread(index, two_bytes);
+  }
+  if (index < count) {
+    spread(index, bytes[index]);
+  }
+}
+
 }  // namespace detail
 
 void random_bits(uint64_t seed, uint64_t row, uint64_t col, int64_t count, uint16_t* draws) {

@@ -38,7 +38,7 @@ CASES = [
             Mistake(lambda a: {"p": 1.5, "seed": None}, "between 0 and 1, but got 1.5"),
             Mistake(lambda a: {"p": -0.5}, "dropout: .*`rate` must be between 0 and 1, got -0.5"),
         ],
-        dropout={"seed": None},
+        dropout={"seed": None, "p": 0.25},
         devices=("cpu",),
     )
 ]

@@ -1,11 +1,12 @@
 import inspect
+import itertools
 
 import pytest
 import torch
 
 from benchmarks.harness.memory import saved_bytes
 from fusedops.nn.functional import dropout
-from tests.contract.checks import assert_identical, threads
+from tests.contract.checks import DTYPES, assert_identical, threads, upstream, with_seeds
 from tests.op_calls import RecordCalls
 from tests.ops.torch_samples import op_info
 
@@ -15,17 +16,38 @@ def test_the_signature_is_torchs():
     assert [(each.name, each.default) for each in ours] == [(each.name, each.default) for each in theirs]
 
 
+def assert_as_in_torch(x, **options):
+    """To the last bit, with the gradient, the layout and the generator's next state."""
+
+    def run(function):
+        torch.manual_seed(1)
+        leaf = x.detach().requires_grad_()
+        out = function(leaf.clone() if options.get("inplace") else leaf, **options)
+        strides = [stride for size, stride in zip(out.shape, out.stride(), strict=True) if size > 1]
+        return out, torch.autograd.grad(out, leaf, upstream(out)), strides, torch.get_rng_state()
+
+    assert_identical(run(dropout), run(torch.nn.functional.dropout))
+
+
 def test_torchs_samples():
-    """The masks differ, so each element must be either zero or what torch makes of a kept one."""
-    for sample in op_info("dropout").sample_inputs("cpu", torch.float64, requires_grad=True):
-        x, p, training = sample.input, sample.kwargs.get("p", 0.5), sample.kwargs.get("training", True)
-        out = dropout(x, **sample.kwargs)
-        factors = (out != 0).double() / (1 - p) if training and 0 < p < 1 else torch.full_like(x, not training or p < 1)
-        torch.testing.assert_close((out, *torch.autograd.grad(out.sum(), x)), (x * factors, factors))
+    for sample in op_info("dropout").sample_inputs("cpu", torch.float64):
+        assert_as_in_torch(sample.input, **sample.kwargs)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_any_strides(dtype, inplace):
+    x = torch.randn(3, 4, 5, 6, dtype=DTYPES[dtype])
+    views = [x, x[..., ::2], x[1:, :1, 2:], x[:1].expand_as(x), x[:, :, :1].expand_as(x), x[0].unfold(1, 3, 1), x[:0]]
+    views += [x.as_strided((3, 4, 1, 6), (48, 12, 0, 2)), x.as_strided((3, 4, 5, 6), (2, 3, 5, 7))]
+    for view in views:
+        for order in itertools.permutations(range(4)):
+            assert_as_in_torch(view.permute(order), p=0.1, inplace=inplace)
 
 
 @pytest.mark.parametrize("p", [0.01, 0.1, 0.5, 0.9])
-def test_elements_are_dropped_at_the_rate_and_independently(p):
+@with_seeds()
+def test_a_seed_drops_elements_at_the_rate_and_independently(p):
     count = 2**20
     dropped = (dropout(torch.ones(count), p) == 0).double()
     assert abs(dropped.mean() - p) < 4 * (p * (1 - p) / count) ** 0.5
@@ -33,7 +55,8 @@ def test_elements_are_dropped_at_the_rate_and_independently(p):
         assert torch.corrcoef(torch.stack([dropped, dropped.roll(lag)]))[0, 1].abs() < 4 / count**0.5
 
 
-def test_the_mask_does_not_depend_on_the_threads():
+@with_seeds()
+def test_a_seeds_mask_does_not_depend_on_the_threads():
     def run(count):
         torch.manual_seed(1)
         with threads(count):
@@ -42,9 +65,9 @@ def test_the_mask_does_not_depend_on_the_threads():
     assert_identical(run(7), run(1))
 
 
-def test_only_a_seed_is_kept():
+def test_only_a_bit_of_each_element_is_kept():
     x = torch.randn(64, 64, requires_grad=True)
-    assert saved_bytes(lambda: dropout(x), [x]) == 8
+    assert saved_bytes(lambda: dropout(x), [x]) == 64 * 64 / 8
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -9,7 +9,7 @@ import torch
 import fusedops
 from fusedops.build import backends
 from fusedops.ops import _builtin
-from tests.contract.checks import DTYPES, assert_as_accurate_as_torch
+from tests.contract.checks import DTYPES, assert_as_accurate_as_torch, with_seeds
 from tests.ops.feedforward.cases import ACTIVATIONS, CASES
 
 pytestmark = pytest.mark.cuda_kernels
@@ -37,6 +37,7 @@ SIZES = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("pre_layer_norm", [False, True], ids=["post", "pre"])
 @pytest.mark.parametrize("sizes", SIZES)
+@with_seeds()
 def test_matches_the_formula_with_dropout(sizes, pre_layer_norm, dtype, device):
     options = {"pre_layer_norm": pre_layer_norm, "dropout1_rate": 0.25, "dropout2_rate": 0.1, **SIZES[sizes]}
     assert_as_accurate_as_torch(WITH_DROPOUT, WITH_DROPOUT.arguments(device, DTYPES[dtype], batch=1, **options))

@@ -6,7 +6,14 @@ import torch
 from fusedops import fused_feedforward
 from fusedops.ops import _dropout
 from tests.contract.case import convert
-from tests.contract.checks import assert_as_accurate_as_torch, assert_identical, assert_same, results, threads
+from tests.contract.checks import (
+    assert_as_accurate_as_torch,
+    assert_identical,
+    assert_same,
+    results,
+    threads,
+    with_seeds,
+)
 from tests.ops.feedforward.cases import ACTIVATIONS, CASES
 
 (CASE,) = CASES
@@ -31,9 +38,9 @@ def seeded_results(arguments):
 
 
 def assert_kernels_match_formula(arguments, monkeypatch):
-    got = seeded_results(arguments)
+    got = seeded_results(arguments), with_seeds()(seeded_results)(arguments)
     monkeypatch.setattr("fusedops.runtime.calling.formula.formula_devices", ("cpu", "cuda"))
-    assert_same(got, seeded_results(arguments))
+    assert_same(got, (seeded_results(arguments), with_seeds()(seeded_results)(arguments)))
 
 
 @pytest.mark.parametrize("mode", ["upscale_in_train", "downscale_in_infer"])
@@ -72,6 +79,14 @@ def test_products_of_several_blocks(rows, width, hidden, linear_layout, dtype, d
     assert_as_accurate_as_torch(CASE, CASE.arguments(device, dtype, **sizes), ulps=32 if dtype == torch.float32 else 4)
 
 
+@pytest.mark.parametrize(("first", "second"), [(0.3, 0.0), (0.0, 0.3), (1.0, 0.3), (0.3, 1.0)])
+def test_a_dropout_that_draws_nothing_leaves_the_other_torchs_mask(first, second):
+    arguments, case = CASE.arguments(width=7, dropout1_rate=first, dropout2_rate=second), CASE.seeded()
+    got, expected = ((results(each, arguments), torch.get_rng_state()) for each in (case.function, case.reference))
+    assert_same(got, expected)
+
+
+@with_seeds()
 def test_the_two_masks_are_independent_and_keep_their_share(device):
     out = through_identities(torch.ones(300, 64, device=device), dropout1_rate=0.25, dropout2_rate=0.25)
     torch.testing.assert_close(out.unique().cpu(), torch.tensor([0, 1 / 0.75**2]))
@@ -228,10 +243,14 @@ def test_float32_norm_beside_half_inputs(norm, dtype, device):
         assert (got[name] - value).norm() < 2 * torch.finfo(dtype).eps * value.norm(), name
 
 
-def test_keeps_only_the_first_product_and_the_norms_input():
+def test_keeps_only_the_masks_bits_the_first_product_and_the_norms_input():
     arguments = CASE.arguments(batch=4, length=25, width=16, hidden=64) | CASE.dropout
     given = {value.data_ptr() for value in arguments.values() if torch.is_tensor(value)}
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         fused_feedforward(**arguments)
-    assert sorted(tensor.numel() for tensor in kept if tensor.data_ptr() not in given) == [2, 100 * 16, 100 * 64]
+    assert sorted(tensor.numel() for tensor in kept if tensor.data_ptr() not in given) == [
+        100 * (64 + 16) / 8,
+        100 * 16,
+        100 * 64,
+    ]

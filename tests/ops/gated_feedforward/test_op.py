@@ -7,7 +7,7 @@ import torch
 from benchmarks.harness.memory import saved_bytes
 from fusedops import fused_gated_feedforward
 from tests.contract.case import floats
-from tests.contract.checks import DTYPES, assert_as_accurate_as_torch, assert_same, results, threads
+from tests.contract.checks import DTYPES, assert_as_accurate_as_torch, assert_same, results, threads, with_seeds
 from tests.ops.gated_feedforward.cases import CASE
 
 
@@ -25,6 +25,7 @@ WITH_DROPOUT = dataclasses.replace(CASE, function=seeded, reference=seeded_formu
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@with_seeds()
 def test_dropout_is_the_formulas(dtype, device):
     arguments = CASE.arguments(device, DTYPES[dtype], length=37, width=24, hidden=523, dropout_rate=0.25)
     assert_as_accurate_as_torch(WITH_DROPOUT, arguments)
@@ -51,7 +52,7 @@ def test_a_rate_of_1_leaves_the_last_bias():
     assert_same(results(CASE.function, arguments), results(CASE.reference, arguments))
 
 
-def test_only_the_two_products_are_kept():
+def test_only_the_two_products_and_the_masks_bits_are_kept():
     arguments = CASE.arguments(length=16, hidden=40, dropout_rate=0.1)
     kept = saved_bytes(lambda: CASE.function(**arguments), list(floats(arguments).values()))
-    assert kept == 2 * (2 * 16 * 40 * 8) + 8
+    assert kept == 2 * (2 * 16 * 40 * 8) + 2 * 16 * 40 / 8

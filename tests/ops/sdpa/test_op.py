@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import math
 
@@ -11,7 +12,15 @@ from fusedops.nn.functional import scaled_dot_product_attention as attention
 from fusedops.ops._dropout import draw_seeds, keep_mask
 from fusedops.ops.sdpa import formula
 from tests.contract.case import floats
-from tests.contract.checks import DTYPES, assert_as_accurate_as_torch, assert_identical, assert_same, results, threads
+from tests.contract.checks import (
+    DTYPES,
+    assert_as_accurate_as_torch,
+    assert_identical,
+    assert_same,
+    results,
+    threads,
+    with_seeds,
+)
 from tests.op_calls import RecordCalls
 from tests.ops.sdpa.cases import CASE, SIZES
 from tests.ops.torch_samples import op_info
@@ -30,10 +39,12 @@ def with_our_mask(query, key, value, dropout_p, **options):
 
 
 def assert_matches_with_dropout(arguments):
-    torch.manual_seed(1)
-    got = results(attention, arguments)
-    torch.manual_seed(1)
-    assert_same(got, results(with_our_mask, arguments))
+    for context, reference in ((contextlib.nullcontext, F.scaled_dot_product_attention), (with_seeds, with_our_mask)):
+        torch.manual_seed(1)
+        with context():
+            got = results(attention, arguments), torch.get_rng_state()
+        torch.manual_seed(1)
+        assert_same(got, (results(reference, arguments), torch.get_rng_state()))
 
 
 def test_torchs_samples():
@@ -181,6 +192,14 @@ def test_any_number_of_dimensions(leading):
     with RecordCalls() as record:
         assert_same(results(attention, arguments), results(F.scaled_dot_product_attention, arguments))
     assert record.count("sdpa") == 1
+    torch.manual_seed(1)
+    got = results(attention, arguments | {"dropout_p": 0.3})
+    torch.manual_seed(1)
+    assert_same(got, results(F.scaled_dot_product_attention, arguments | {"dropout_p": 0.3}))
+
+
+def test_one_head_of_keys_broadcasts_under_dropout():
+    assert_matches_with_dropout(CASE.arguments(key_heads=1, group=3, enable_gqa=False, dropout_p=0.3))
 
 
 def test_a_rate_of_1_drops_everything():
@@ -195,12 +214,12 @@ def test_results_are_laid_out_like_the_inputs(views):
     assert all(grad.stride() == arguments[name].stride() for name, grad in got.items())
 
 
-def test_neither_the_weights_nor_dropouts_mask_is_ever_in_memory():
+def test_the_weights_are_never_in_memory_and_the_mask_only_as_bits():
     arguments = CASE.arguments(CPU, torch.float32, batch=1, length=1024, mask="padding", dropout_p=0.1)
     queries = 2 * 1024
     assert peak_bytes(lambda: results(attention, arguments), CPU) < queries * 1024 / 2
     inputs = [value for value in arguments.values() if torch.is_tensor(value)]
-    assert saved_bytes(lambda: attention(**arguments), inputs) == queries * 2 * 4 + 8
+    assert saved_bytes(lambda: attention(**arguments), inputs) == queries * 2 * 4 + queries * 1025 / 8
 
 
 def test_forms_without_a_kernel_are_torchs():

@@ -12,7 +12,7 @@ class DropoutMask {
  public:
   // The slack covers a start inside a group, the last vector of groups, and a whole-vector read at the end.
   DropoutMask(const Dropout& dropout, int64_t max_cols)
-      : dropout_(dropout), buffer_(dropout.seed ? max_cols + kDrawsPerGroup * (detail::kGroupsPerVector + 2) : 0) {}
+      : dropout_(dropout), buffer_(dropout.drops() ? max_cols + kDrawsPerGroup * (detail::kGroupsPerVector + 2) : 0) {}
 
   // What a stretch is multiplied by. It is small, so that a loop can keep it in registers.
   struct Factors {
@@ -38,8 +38,13 @@ class DropoutMask {
 
   // The factors of columns col .. col + cols, indexed from 0 and valid until the next call.
   Factors draw(int64_t row, int64_t col, int64_t cols) const {
-    if (dropout_.seed == nullptr) {
+    if (!dropout_.drops()) {
       return {nullptr, 0, T(dropout_.scale)};
+    }
+    if (dropout_.bits) {
+      const uint64_t first = (dropout_.first_row + row) * dropout_.cols + col;
+      detail::spread_bits(dropout_.bits + first / 8, ceil_div(first % 8 + cols, 8), buffer_.data());
+      return {buffer_.data() + first % 8, 1, T(dropout_.scale)};
     }
     const int64_t skipped = col % kDrawsPerGroup;
     detail::draw_groups(*dropout_.seed, dropout_.first_row + row, col / kDrawsPerGroup,

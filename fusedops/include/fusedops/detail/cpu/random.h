@@ -17,5 +17,9 @@ inline constexpr int kGroupsPerVector = kLanes<uint64_t>;
 // Writes the draws of `count` groups from `first` on, and may go on up to a multiple of kGroupsPerVector.
 FUSEDOPS_PART(random) void draw_groups(uint64_t seed, uint64_t row, uint64_t first, int64_t count, uint16_t* draws);
 
+// Writes a draw for each bit of `count` bytes: 0 where the bit is 0, and more elsewhere. It may go on for one more
+// group.
+FUSEDOPS_PART(random) void spread_bits(const uint8_t* bytes, int64_t count, uint16_t* draws);
+
 }  // namespace detail
 }  // namespace fusedops::cpu

@@ -24,12 +24,22 @@ class Dropper {
   __device__ __forceinline__ explicit Dropper(const Dropout& dropout)
       : random_(dropout.seed != nullptr),
         seed_(random_ ? *dropout.seed : 0),
+        bits_(dropout.bits),
+        cols_(dropout.cols),
         first_row_(dropout.first_row),
         threshold_(dropout.threshold),
         scale_(static_cast<A>(dropout.scale)) {}
 
   // What dropout multiplies the group at (row, col) by.
   __device__ __forceinline__ void factors(A (&values)[kGroup], int64_t row, int64_t col) const {
+    if (bits_) {
+      const uint32_t kept = stored_bits(row, col);
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        values[i] = kept >> i & 1 ? scale_ : A{0};
+      }
+      return;
+    }
     DrawGroup draws = {};
     if (random_) {
       draws = dropout_draws(seed_, first_row_ + row, static_cast<uint64_t>(col) / kGroup);
@@ -41,8 +51,18 @@ class Dropper {
   }
 
  private:
+  // A group lies in one byte or two. Nothing past the end of its row is read.
+  __device__ __forceinline__ uint32_t stored_bits(int64_t row, int64_t col) const {
+    const uint64_t first = (first_row_ + row) * cols_ + col;
+    const uint32_t low = col < cols_ ? bits_[first / 8] : 0;
+    const uint32_t high = first % 8 != 0 && col + 8 - int(first % 8) < cols_ ? bits_[first / 8 + 1] : 0;
+    return (high << 8 | low) >> first % 8;
+  }
+
   bool random_;
   uint64_t seed_;
+  const uint8_t* bits_;
+  int64_t cols_;
   int64_t first_row_;
   uint32_t threshold_;
   A scale_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include <fusedops/detail/host/tensors.h>
 #include <fusedops/detail/shared/activation.h>
@@ -25,9 +26,22 @@ FUSEDOPS_PART(host)
 LayerNorm checked_norm(const std::string& name, bool enabled, const OptionalTensor& scale, const OptionalTensor& shift,
                        double epsilon, DType dtype);
 
-// Uses entry `index` of `seed`, which a positive rate needs.
+// What keeps the mean as it was.
+inline double upscale(double rate) { return rate < 1 ? 1 / (1 - rate) : 0; }
+
+// One of an op's dropouts, over a [rows, cols] matrix.
+struct DropoutOptions {
+  const char* rate_name;
+  double rate;
+  double scale;
+  int64_t rows;
+  int64_t cols;
+};
+
+// A positive rate needs `seed`. That is int64, with a seed for each dropout and no axis for a single one. Or it is
+// uint8, and holds the masks of those with a positive rate one after the other, each padded to a whole byte.
 FUSEDOPS_PART(host)
-Dropout checked_dropout(const char* rate_name, double rate, double scale, const OptionalTensor& seed, int index);
+std::vector<Dropout> checked_dropouts(const OptionalTensor& seed, std::initializer_list<DropoutOptions> all);
 
 // Room for the gradient of `input`, or nothing if it is not needed. A transposed matrix gets a transposed gradient,
 // which autograd can then store without a copy. The gradient of a parameter over no rows is zero.

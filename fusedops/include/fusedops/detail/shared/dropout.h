@@ -1,9 +1,11 @@
-// The dropout mask, as a pure function of a seed and a position, so that it is never stored and is the same on every
-// device, back end and thread count.
+// The dropout mask, which is the same on every device, back end and thread count. It is either stored, a bit for each
+// element, or a pure function of a seed and a position.
 //
-// Element (row, col) has a 16-bit draw. The draws of columns 8g .. 8g+7 are the output of Philox4x32-10 with the seed
-// as its key and the counter (g, row), two 64-bit numbers, low words first. Each output word gives two draws, the low
-// half first. An element is kept if its draw is at least round(rate * 65536).
+// Stored, element (row, col) is kept if bit row * cols + col is set, counting from the low bit of each byte.
+//
+// With a seed, element (row, col) has a 16-bit draw. The draws of columns 8g .. 8g+7 are the output of Philox4x32-10
+// with the seed as its key and the counter (g, row), two 64-bit numbers, low words first. Each output word gives two
+// draws, the low half first. An element is kept if its draw is at least round(rate * 65536).
 #pragma once
 
 #include <cstdint>
@@ -22,10 +24,15 @@ inline constexpr uint32_t kDrawRange = 65536;
 
 // Maps v to v * scale where the element is kept, and to v * 0 elsewhere (so a NaN survives, as in torch).
 struct Dropout {
-  const int64_t* seed = nullptr;  // on the kernel's device; null keeps every element, which is still scaled
-  uint32_t threshold = 0;         // 0 .. kDrawRange
+  // At most one of these is set, and is on the kernel's device. With neither, every element is kept and still scaled.
+  const int64_t* seed = nullptr;
+  const uint8_t* bits = nullptr;
+  int64_t cols = 0;
+  uint32_t threshold = 0;  // 0 .. kDrawRange
   double scale = 1.0;
   int64_t first_row = 0;  // the mask's row for row 0 of the matrix at hand
+
+  FUSEDOPS_HOST_DEVICE bool drops() const { return seed || bits; }
 };
 
 struct DrawGroup {
