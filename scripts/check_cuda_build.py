@@ -28,6 +28,7 @@ from fusedops.build import BuildError, backends, cache, cuda, cuda_pass, gpus, p
 from fusedops.cli import new  # noqa: E402
 from fusedops.ops import _builtin, _sources  # noqa: E402
 
+ARCHITECTURES = "7.5;8.0;9.0;10.0;12.0"
 SOURCE_FOLDERS = ("csrc", "fusedops/src", "examples", "tests")
 STRICT_FLAGS = ("--Werror=all-warnings", "-Xcompiler=-Wall,-Werror,-Wno-unknown-pragmas", "-Xptxas=-v")
 # CUDA's sinf and cosf reserve this much, and touch it only to reduce a huge argument.
@@ -65,14 +66,18 @@ def read_usage(log: str) -> list[Usage]:
     )
 
 
+def shared_ptx(capability: int) -> int:
+    """The kernels change only at 8.0 and 10.0, so ptxas can start from one PTX for several architectures."""
+    return 100 if capability >= 100 else min(capability, 80)
+
+
 def strict_backend(quick: bool) -> backends.Backend:
     cflags, cuda_cflags = backends.CUDA.cflags, (*backends.CUDA.cuda_cflags, *STRICT_FLAGS)
     if quick:
-        # From 8.0 on no kernel depends on the architecture, so ptxas can start from the same PTX for each.
         targets = [target.capability for target in gpus.targets()]
         cflags += ("-O0",)
         cuda_cflags += (
-            *(f"-gencode=arch=compute_{min(each, 80)},code=sm_{each}" for each in targets),
+            *(f"-gencode=arch=compute_{shared_ptx(each)},code=sm_{each}" for each in targets),
             "-Xcompiler=-O0",
         )
     return backends.Backend("strict", "cuda", cflags, cuda_cflags)
@@ -147,9 +152,9 @@ def main() -> int:
     everyone = sorted({path.parent.name for path in _sources.CSRC.glob("cuda/*/*.cu")})
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("operators", nargs="*", default=everyone, help=f"any of {', '.join(everyone)}; all by default")
-    parser.add_argument("--architectures", default="7.5;8.0;9.0", help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")
+    parser.add_argument("--architectures", default=ARCHITECTURES, help="as in TORCH_CUDA_ARCH_LIST (%(default)s)")
     parser.add_argument("--compile-only", action="store_true", help="link and load nothing")
-    parser.add_argument("--quick", action="store_true", help="share one PTX, skip most examples, optimise no host code")
+    parser.add_argument("--quick", action="store_true", help="share PTX, skip most examples, optimise no host code")
     options = parser.parse_args()
     if unknown := set(options.operators) - set(everyone):
         parser.error(f"there are no CUDA kernels for {', '.join(unknown)}")

@@ -82,6 +82,14 @@ def test_a_launch_past_the_limits_is_refused(probe, launch, message):
         probe("count_blocks", counting(), 1, wrapped=False, **launch)
 
 
+def test_the_launcher_counts_a_kernels_static_shared_memory(probe, monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_EMULATED_STATIC_BYTES", "1024")
+    for kib in (47, 48, 226):  # the most without opting in, just past that, and the most there is
+        probe("scatter", counting(), 1, 1, threads=32, shared_bytes=kib * 1024)
+    with pytest.raises(RuntimeError, match="static variables take 1024"):
+        probe("scatter", counting(), 1, 1, threads=32, shared_bytes=226 * 1024 + 1)
+
+
 @pytest.mark.parametrize(("gpu", "kib"), [("sm_80", 163), ("sm_86", 99), ("sm_90", 227)])
 def test_the_launcher_opts_in_to_all_the_shared_memory_there_is(probe, monkeypatch, gpu, kib):
     monkeypatch.setenv("FUSEDOPS_EMULATED_GPU", gpu)

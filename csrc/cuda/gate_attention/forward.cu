@@ -24,6 +24,16 @@ constexpr auto shape_of() {
   }
 }
 
+// From compute capability 10.0 on, the compiler needs more registers for the rest. So the queries stay in shared
+// memory.
+#if __CUDA_ARCH__ >= 1000
+template <class S>
+using Queries = LeftRows<typename S::T, S::kStrips, S::kWidth, false>;
+#else
+template <class S>
+using Queries = LeftRows<typename S::T, S::kStrips, S::kWidth>;
+#endif
+
 template <class S, class T = typename S::T>
 struct Shared {
   struct Step {
@@ -101,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, S::kBlocks) forward_kernel(const __g
   pair_biases.fetch(0);
   finish_copies();
 
-  const LeftRows<T, S::kStrips, S::kWidth> queries(shared.q[own_row]);
+  const Queries<S> queries(shared.q[own_row]);
   const A scale = scale_of<A>(scores) * A(kLog2E);
   // Starting from the lowest finite number, hidden keys give exp(-inf) and never exp(-inf + inf).
   A maximum[kLines];

@@ -129,6 +129,7 @@ struct cudaLaunchConfig_t {
 
 struct cudaFuncAttributes {
   int ptxVersion;
+  size_t sharedSizeBytes;
 };
 
 const char* cudaGetErrorString(cudaError_t error);
@@ -139,6 +140,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 namespace emulator {
 
 int capability();
+size_t static_shared_bytes();
 cudaError_t allow_shared_memory(const void* kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*call)(const void*), const void* bound);
 
@@ -163,6 +165,7 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribut
 template <class... Parameters>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Parameters...)) {
   attributes->ptxVersion = emulator::capability();
+  attributes->sharedSizeBytes = emulator::static_shared_bytes();
   return cudaSuccess;
 }
 

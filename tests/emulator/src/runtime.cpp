@@ -42,8 +42,14 @@ int capability() {
   return gpu == "sm_75" ? 75 : gpu == "sm_80" ? 80 : gpu == "sm_86" ? 86 : 90;
 }
 
+// No kernel here has static shared memory. With FUSEDOPS_EMULATED_STATIC_BYTES, the limits count that much for each.
+size_t static_shared_bytes() {
+  const char* variable = std::getenv("FUSEDOPS_EMULATED_STATIC_BYTES");
+  return variable == nullptr ? 0 : std::stoul(variable);
+}
+
 cudaError_t allow_shared_memory(const void* kernel, int bytes) {
-  if (bytes > shared_bytes_per_block()) {
+  if (bytes + static_shared_bytes() > size_t(shared_bytes_per_block())) {
     return refuse(cudaErrorInvalidValue, "more shared memory than the device has");
   }
   const std::lock_guard<std::mutex> lock(device_mutex);
@@ -60,8 +66,10 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, void (*
     return refuse(cudaErrorInvalidConfiguration, "a grid has 1 to (2147483647, 65535, 65535) blocks");
   }
   const std::lock_guard<std::mutex> lock(device_mutex);
-  const size_t allowed = shared_bytes_allowed.try_emplace(kernel, kSharedBytesWithoutOptIn).first->second;
-  if (config.dynamicSmemBytes > min<size_t>(allowed, shared_bytes_per_block())) {
+  const auto found = shared_bytes_allowed.find(kernel);
+  const size_t fixed = static_shared_bytes();
+  const size_t allowed = found == shared_bytes_allowed.end() ? kSharedBytesWithoutOptIn - fixed : found->second;
+  if (config.dynamicSmemBytes > min<size_t>(allowed, shared_bytes_per_block() - fixed)) {
     return refuse(cudaErrorInvalidValue, "more shared memory than the kernel has opted in to");
   }
   const char* failure = run_grid(config, call, bound);

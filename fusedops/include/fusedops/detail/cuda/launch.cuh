@@ -62,19 +62,13 @@ inline DeviceLimits device_limits() {
   return {multiprocessors, static_cast<size_t>(shared_bytes)};
 }
 
-// Throws if the grid or the shared memory is past the device's limits.
+// Throws if the grid is past the device's limits.
 inline cudaLaunchConfig_t configure(const Launch& launch) {
   const Grid grid = launch.grid;
   if (grid.x > kMaxGridX || grid.y > kMaxGridYZ || grid.z > kMaxGridYZ) {
     fail("%s needs a grid of (%" PRId64 ", %" PRId64 ", %" PRId64 ") blocks; CUDA allows (%" PRId64 ", %" PRId64
          ", %" PRId64 ")",
          launch.name, grid.x, grid.y, grid.z, kMaxGridX, kMaxGridYZ, kMaxGridYZ);
-  }
-  if (launch.shared_bytes > kSharedBytesWithoutOptIn) {
-    const size_t most = device_limits().shared_bytes_per_block;
-    if (launch.shared_bytes > most) {
-      fail("%s needs %zu bytes of shared memory; this GPU has %zu", launch.name, launch.shared_bytes, most);
-    }
   }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y), static_cast<unsigned>(grid.z));
@@ -84,6 +78,25 @@ inline cudaLaunchConfig_t configure(const Launch& launch) {
   return config;
 }
 
+// The limits count a kernel's static __shared__ variables too. Throws if the device has too little.
+template <class... Parameters>
+void allow_shared_memory(const Launch& spec, void (*kernel)(Parameters...)) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), spec.name);
+  const size_t fixed = attributes.sharedSizeBytes;
+  if (spec.shared_bytes <= kSharedBytesWithoutOptIn - fixed) {
+    return;
+  }
+  const size_t most = device_limits().shared_bytes_per_block;
+  if (spec.shared_bytes > most - fixed) {
+    fail("%s needs %zu bytes of shared memory; this GPU has %zu, of which the kernel's static variables take %zu",
+         spec.name, spec.shared_bytes, most, fixed);
+  }
+  // All that is left: asking for less could undercut another host thread's launch of the same kernel.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(most - fixed)),
+        spec.name);
+}
+
 // An empty grid launches nothing.
 template <class... Parameters, class... Arguments>
 void launch(const Launch& spec, void (*kernel)(Parameters...), const Arguments&... arguments) {
@@ -91,10 +104,8 @@ void launch(const Launch& spec, void (*kernel)(Parameters...), const Arguments&.
     return;
   }
   const cudaLaunchConfig_t config = configure(spec);
-  if (spec.shared_bytes > kSharedBytesWithoutOptIn) {
-    // The most there is: asking for less could undercut another host thread's launch of the same kernel.
-    const int most = static_cast<int>(device_limits().shared_bytes_per_block);
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), spec.name);
+  if (spec.shared_bytes > 0) {
+    allow_shared_memory(spec, kernel);
   }
   check(cudaLaunchKernelEx(&config, kernel, arguments...), spec.name);
 }
