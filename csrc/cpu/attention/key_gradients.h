@@ -55,7 +55,7 @@ class KeyGradients {
       : attention_(attention),
         schedule_(schedule),
         part_size_(KeySums<T>::size(attention, attention.keys)),
-        parts_(find_runs() * part_size_) {}
+        parts_(checked_product({find_runs(), part_size_})) {}
 
   const KeyRun& run_of(int64_t task) const { return runs_[run_of_task_[task]]; }
 

@@ -29,7 +29,7 @@ inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
 template <typename T>
 class Buffer {
  public:
-  Buffer(int64_t rows, int64_t stride) : stride(stride), size_(rows * stride), memory_(size_) {}
+  Buffer(int64_t rows, int64_t stride) : stride(stride), size_(checked_product({rows, stride})), memory_(size_) {}
 
   T* operator[](int64_t row) const { return memory_.data() + row * stride; }
   void clear() const { std::fill_n(memory_.data(), size_, T(0)); }

@@ -34,7 +34,7 @@ class Temporary {
  public:
   Temporary(int64_t rows, int64_t cols, DType dtype)
       : row_bytes_(round_up(cols * size_of(dtype), 128) + 64),
-        memory_(rows * row_bytes_),
+        memory_(checked_product({rows, row_bytes_})),
         matrix_{rows ? memory_.data() : nullptr, dtype, rows, cols, row_bytes_ / size_of(dtype)} {}
 
   Matrix first_rows(int64_t count) const { return matrix_.row_range(0, count); }

@@ -227,7 +227,7 @@ void run_all_steps(const Recurrence& recurrence, TaskRunner run_task) {
     });
     return;
   }
-  const cpu::Scratch<char> buffers(groups * buffer_bytes);
+  const cpu::Scratch<char> buffers(checked_product({groups, buffer_bytes}));
   std::vector<cpu::SliceProgress> progress(plan.workers);
   cpu::parallel_workers(plan.workers, [&](int worker) {
     const int index = worker / plan.members;

@@ -22,6 +22,7 @@ struct Problem {
     attention.queries = query.size(query.dim() - 2);
     attention.keys = source.size(source.dim() - 2);
     attention.width = channels / heads;
+    checked_product({rows, attention.queries, attention.keys, channels});  // the kernels count their multiply-adds
   }
 
   // Whether there is no score at all. The kernels are then not called, and what they would write is zero.
@@ -32,7 +33,8 @@ struct Problem {
     if (is_empty()) {
       return std::max<int64_t>(rows, 1);
     }
-    const int64_t row_bytes = (3 * attention.queries + 2 * attention.keys) * channels * size_of(attention.dtype);
+    const int64_t row_bytes =
+        checked_product({3 * attention.queries + 2 * attention.keys, channels, size_of(attention.dtype)});
     return chunk_rows(rows, row_bytes, training);
   }
 

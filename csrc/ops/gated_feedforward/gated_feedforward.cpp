@@ -50,7 +50,7 @@ class Hidden {
   // Room for `rows` rows. The odd cache line keeps rows of a power-of-two length out of each other's cache sets.
   Matrix temporary(int64_t rows) {
     const int64_t row_bytes = round_up(shape_.cols * size_of(shape_.dtype), 128) + 64;
-    char* data = buffers_.emplace_back(like_, rows * row_bytes).data();
+    char* data = buffers_.emplace_back(like_, checked_product({rows, row_bytes})).data();
     return {data, shape_.dtype, rows, shape_.cols, row_bytes / size_of(shape_.dtype)};
   }
 

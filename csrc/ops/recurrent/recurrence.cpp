@@ -88,8 +88,8 @@ void run_steps(const Tensor& like, const Kernels& kernels, const Recurrence& rec
   const DType wide = acc_dtype(recurrence.dtype);
   // Each matrix is aligned, or torch's mm would take a slower path.
   constexpr int64_t kAlignment = 256;
-  const int64_t block_bytes = round_up(schedule.sequences * width * size_of(wide), kAlignment);
-  const Buffer buffer(like, (3 + blocks) * block_bytes);
+  const int64_t block_bytes = round_up(checked_product({schedule.sequences, width, size_of(wide)}), kAlignment);
+  const Buffer buffer(like, checked_product({3 + blocks, block_bytes}));
   char* next = buffer.data();
   const auto take = [&](DType dtype, int64_t count) {
     return Matrix{std::exchange(next, next + count * block_bytes), dtype, schedule.sequences, count * width,

@@ -44,6 +44,9 @@ class Problem {
     if (mask) {
       biases.add("mask", {*mask});
     }
+    // The kernels count their multiply-adds.
+    checked_product(
+        {query.numel() / query.sizes().back(), attention.keys, query.sizes().back() + value.sizes().back()});
     is_empty = query.numel() == 0 || value.numel() == 0;
   }
 

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include <fusedops/detail/shared/sizes.h>
+
 FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops::detail::elementwise {
 namespace {
@@ -284,6 +286,10 @@ bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int6
   }
   if (empty) {
     return false;
+  }
+  // Where every output is summed, no tensor bounds the number of points.
+  for (int64_t loop = 0, points = 1; loop < loops.count(); ++loop) {
+    points = checked_product({points, loops.size(loop)});
   }
 
   for (int index = 0; index < nest.read_count; ++index) {

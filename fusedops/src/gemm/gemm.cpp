@@ -109,6 +109,7 @@ void check_operands(const Matrix& a, const Matrix& b, const Matrix& c, const Mat
   if (a.cols != b.rows || c.rows != a.rows || c.cols != b.cols) {
     throw std::invalid_argument("gemm cannot multiply " + shape_of(a) + " by " + shape_of(b) + " into " + shape_of(c));
   }
+  checked_product({a.rows, a.cols, b.cols});  // what choose_split counts
   if (bias && (bias.rows != 1 || bias.cols != c.cols)) {
     throw std::invalid_argument("gemm's bias must be one row of " + shape_of(c) + ", got " + shape_of(bias));
   }
@@ -144,7 +145,8 @@ void sum_rows(const Matrix& matrix, const Matrix& out, bool accumulate) {
 }
 
 bool detail::torch_is_faster(const Matrix& a, const Matrix& b, const Matrix& c) {
-  if (a.dtype != b.dtype || a.dtype != c.dtype || a.rows <= 8 || a.rows * b.rows * b.cols < (1 << 21)) {
+  if (a.dtype != b.dtype || a.dtype != c.dtype || a.rows <= 8 ||
+      checked_product({a.rows, b.rows, b.cols}) < (1 << 21)) {
     return false;
   }
 #if defined(FUSEDOPS_BACKEND_AVX512)

@@ -108,8 +108,21 @@ class Call {
           first_ = &tensor;
         }
         check_device(slot, tensor, "");
+        check_sizes(slot, tensor);
         check_storage(slot, tensor);
       }
+    }
+  }
+
+  // An expanded or empty tensor can have sizes whose products would wrap around in a kernel.
+  static void check_sizes(const SlotPlan& slot, const Tensor& tensor) {
+    int64_t room = int64_t{1} << kMostElementsLog2;
+    for (const int64_t size : tensor.sizes()) {
+      room /= size > 1 ? size : 1;
+    }
+    if (room == 0) {
+      fail("`%s` is too large: its sizes other than 0 may multiply to at most 2^%d, got %s", slot.name,
+           kMostElementsLog2, Sizes::of(tensor).text().c_str());
     }
   }
 

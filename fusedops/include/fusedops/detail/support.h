@@ -16,6 +16,8 @@
 #include <tuple>
 #include <vector>
 
+#include <fusedops/detail/shared/sizes.h>
+
 namespace fusedops {
 
 using torch::headeronly::ScalarType;

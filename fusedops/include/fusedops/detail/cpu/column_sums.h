@@ -18,7 +18,7 @@ class ColumnSums {
       : out_(out),
         workers_(workers),
         stride_(out ? round_up(out.cols, kLanes<float>) + kLanes<float> : 0),
-        totals_(workers * stride_) {
+        totals_(checked_product({workers, stride_})) {
     std::fill_n(totals_.data(), workers * stride_, 0.0);
   }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include <fusedops/detail/shared/portable.h>
+#include <fusedops/detail/shared/sizes.h>
 
 namespace fusedops::cpu {
 
@@ -19,7 +20,7 @@ template <typename T>
 class Scratch {
  public:
   explicit Scratch(int64_t count)
-      : data_(count > 0 ? static_cast<T*>(detail::push_scratch(count * sizeof(T))) : nullptr) {}
+      : data_(count != 0 ? static_cast<T*>(detail::push_scratch(checked_product({count, sizeof(T)}))) : nullptr) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch() {

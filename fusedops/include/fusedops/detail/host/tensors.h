@@ -34,8 +34,8 @@ FUSEDOPS_PART(host) Tensor table_on_device(const Tensor& like, const Tensor& tab
 class Buffer {
  public:
   Buffer(const Tensor& like, int64_t bytes) {
-    if (bytes > 0) {
-      tensor_ = allocate(like, {ceil_div(bytes, sizeof(float))}, DType::kFloat32);
+    if (bytes != 0) {
+      tensor_ = allocate(like, {ceil_div(checked_product({bytes}), sizeof(float))}, DType::kFloat32);
     }
   }
 
