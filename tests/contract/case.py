@@ -51,9 +51,9 @@ class Case:
     # Those with kernels. Elsewhere the function is torch's own.
     devices: Sequence[str] = ("cpu", "cuda")
 
-    def arguments(self, device="cpu", dtype=torch.float64, **options):
+    def arguments(self, device="cpu", dtype=torch.float64, seed=0, **options):
         """Seeded keywords for the function, each floating-point tensor a leaf that requires grad."""
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         return convert(self.make(**options), device, dtype)
 
     def seeded(self):

@@ -1,6 +1,7 @@
 """Running a case, and comparing what comes out."""
 
 import contextlib
+from dataclasses import astuple, dataclass
 from unittest import mock
 
 import torch
@@ -12,6 +13,8 @@ DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.
 MEDIUM = {"batch": 3, "length": 19, "width": 40}
 # Enough work to be split among threads.
 LARGE = {"batch": 5, "length": 67, "width": 96}
+# A tensor of fewer elements may be judged on this many draws of the inputs.
+HANDFUL, DRAWS = 32, 4
 
 
 def upstream(out):
@@ -60,11 +63,21 @@ def _largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
 
-def assert_as_accurate_as_torch(case, arguments, *, factor=2, ulps=4, autocast=False, only=None):
-    """Against float64, our error is at most `factor` times the unfused code's, plus `ulps` units in the last place.
+@dataclass(frozen=True)
+class Errors:
+    """Of one tensor, against float64."""
 
-    Each tensor is measured against its own size, so a small gradient is held as closely as a large one.
-    """
+    ours: float
+    torchs: float
+    last_place: float
+    elements: int
+
+    def bound(self, ulps):
+        return 2 * self.torchs + ulps * self.last_place
+
+
+def _errors(case, arguments, autocast):
+    """By name. There are none in float64, which has to be exact."""
     in_context = torch.autocast(arguments[case.data].device.type, torch.bfloat16, enabled=autocast)
     got = results(in_context(case.function), arguments)
     unfused = results(in_context(case.reference), arguments)
@@ -72,18 +85,38 @@ def assert_as_accurate_as_torch(case, arguments, *, factor=2, ulps=4, autocast=F
     dtype = torch.bfloat16 if autocast else got["out"].dtype
     if dtype == torch.float64:
         assert_same(got, exact, equal_nan=True)  # the mean of no rows is NaN
-        return
-    for name in only or exact:
+        return {}
+    errors = {}
+    for name in exact:
         assert (got[name].shape, got[name].dtype) == (unfused[name].shape, unfused[name].dtype), name
         # Rounding puts a few elements on the wrong side of a kink, and not the same few in each implementation.
         by_norm = name != "out" and dtype.itemsize == 2 and case.has_kink(arguments)
         size = torch.linalg.vector_norm if by_norm else _largest
         usable = unfused[name].isfinite()
-        error, torch_error = (size((values[name] - exact[name])[usable]) for values in (got, unfused))
+        ours, torchs = (float(size((values[name] - exact[name])[usable])) for values in (got, unfused))
         # Below the smallest normal number, the last place stops shrinking.
-        last_place = torch.finfo(dtype).eps / 2 * max(size(exact[name]), torch.finfo(dtype).smallest_normal)
-        bound = factor * torch_error + ulps * last_place
-        assert error <= bound, f"{name}: error {error:.3g}, torch's {torch_error:.3g}, allowed {bound:.3g}"
+        last_place = torch.finfo(dtype).eps / 2 * max(float(size(exact[name])), torch.finfo(dtype).smallest_normal)
+        errors[name] = Errors(ours, torchs, last_place, exact[name].numel())
+    return errors
+
+
+def assert_as_accurate_as_torch(case, arguments, *, ulps=4, autocast=False, only=None, redraw=None):
+    """Against float64, our error is at most twice the unfused code's, plus `ulps` units in the last place.
+
+    Each tensor is measured against its own size, so a small gradient is held as closely as a large one. In a handful
+    of elements torch's error can be small by luck. `redraw(seed)` then gives more arguments, and the same bound has to
+    hold for the worst errors of them all.
+    """
+    for name, errors in _errors(case, arguments, autocast).items():
+        if only and name not in only:
+            continue
+        if redraw and errors.elements < HANDFUL and errors.ours > errors.bound(ulps):
+            draws = [errors, *(_errors(case, redraw(seed), autocast)[name] for seed in range(1, DRAWS))]
+            errors = Errors(*torch.tensor([astuple(each) for each in draws], dtype=torch.float64).amax(0).tolist())
+        bound = errors.bound(ulps)
+        assert errors.ours <= bound, (
+            f"{name}: error {errors.ours:.3g}, torch's {errors.torchs:.3g}, allowed {bound:.3g}"
+        )
 
 
 def with_seeds():

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -163,22 +165,54 @@ def wrong_values(value):
         yield torch.ones(1)
 
 
-def test_no_call_through_torch_ops_crashes(case, variant, device):
-    """Every argument of every op, grad ops included, is made wrong in turn. The sanitizers give this its teeth."""
+# Every value of these is valid, or they are the runtime's own. An epsilon is free beside no norm, or as in torch.
+ANY_VALUE = re.compile(r".*(scale|epsilon)|eps|needs|version|layouts__|rule_tensors__")
+# As many masks as one likes, of booleans too.
+MASKS = ("mask", "score_masks", "score_biases")
+
+
+def faults(value, wrong):
+    """The ways in which `wrong` differs. Each argument has to refuse each way, in one call at least."""
+    if isinstance(value, list):
+        return {
+            fault for pair in zip(value, wrong, strict=False) for fault in faults(*pair) if len(value) == len(wrong)
+        }
+    if torch.is_tensor(value) and torch.is_tensor(wrong):
+        if wrong.is_floating_point() != value.is_floating_point():
+            return {wrong.dtype}
+        return {"shape"} if wrong.shape != value.shape else set()
+    return {"value"} if type(value) in (int, float, str) and wrong is not value else set()
+
+
+def is_free(name, fault, valid):
+    if fault == "shape":  # nothing else fixes it
+        return sum(torch.is_tensor(value) and value.dim() > 0 for value in valid) == 1
+    if fault == "value":
+        return bool(ANY_VALUE.fullmatch(name))
+    return name in MASKS and (fault == torch.bool or fault.is_floating_point)
+
+
+def test_each_argument_refuses_wrong_values_through_torch_ops(case, variant, device):
+    """Every argument of every op, grad ops included, is made wrong in turn. The sanitizers watch those that run."""
     arguments = case.arguments(device, torch.float32, **variant) | dict(case.dropout or {})
     if device.type == "cuda" and "target" in arguments:
         pytest.skip("a target out of range stops a GPU, as in torch")
     with RecordCalls() as record:
         results(case.function, arguments)
+    assert record.calls
     for call in record.calls:
-        refused = 0
+        schema = call.op._schema.arguments
         # The dispatcher leaves out trailing arguments that have their default value.
-        valid = [*call.args, *(argument.default_value for argument in call.op._schema.arguments[len(call.args) :])]
+        valid = [*call.args, *(argument.default_value for argument in schema[len(call.args) :])]
         for index, value in enumerate(valid):
+            tried, refused = set(), set()
             for wrong in wrong_values(value):
+                tried |= faults(value, wrong)
                 try:
                     with torch.no_grad():
                         call.op(*valid[:index], wrong, *valid[index + 1 :], **call.kwargs)
                 except ERRORS:
-                    refused += 1
-        assert refused > len(valid)
+                    refused |= faults(value, wrong)
+            name = schema[index].name
+            missed = [fault for fault in tried - refused if not is_free(name, fault, valid)]
+            assert not missed, f"`{name}` of {call.op._opname} takes any wrong {missed}"

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -39,9 +40,9 @@ def test_sizes_across_tile_boundaries(case, dtype, examples, device):
     @settings(max_examples=examples)
     @given(case.sizes, st.booleans())
     def check(sizes, inference):
-        arguments = case.arguments(device, DTYPES[dtype], **sizes)
-        # With a handful of elements, torch's own error is too much a matter of luck to be held to twice it.
-        assert_as_accurate_as_torch(case, arguments, factor=4, ulps=32 if dtype == "float32" else 8)
+        draw = functools.partial(case.arguments, device, DTYPES[dtype], **sizes)
+        arguments = draw()
+        assert_as_accurate_as_torch(case, arguments, redraw=draw)
         if inference:
             with torch.no_grad():
                 out = case.function(**arguments)
