@@ -164,7 +164,7 @@ def test_beside_avx2_only_few_rows_and_wide_heads_are_taken(monkeypatch, rows, o
 def test_a_frozen_layer_does_not_keep_its_input():
     stock, x, saved = projecting(), activations(), []
     stock.proj.weight.requires_grad_(False)
-    assert_runs_ours(stock, x, calls=2)  # the second is the backward pass
+    assert_runs_ours(stock, x)
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
         patched_copy(stock)(x)
     assert saved == [(WIDTH, WIDTH)]

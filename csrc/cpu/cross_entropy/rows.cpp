@@ -136,7 +136,7 @@ void logit_grads_as(const Criterion& criterion, const Matrix& logits, const Soft
                     const Matrix& upstream, const Matrix& grad) {
   const T* const weight = criterion.smoothing > 0 ? static_cast<const T*>(criterion.weight) : nullptr;
   for_each_row(logits, [&](int64_t row) {
-    if (criterion.ignores(row)) {
+    if (!criterion.has_grad<T>(row, upstream)) {
       std::fill_n(grad.at<S>(row), grad.cols, S{});
     } else {
       row_grad(logits.at<S>(row), logits.cols, criterion.targets[row], softmaxes[row],

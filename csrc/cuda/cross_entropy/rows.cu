@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kMaxThreads)
                        const Softmax<A>* softmaxes, const __grid_constant__ Matrix upstream,
                        const __grid_constant__ Matrix grad) {
   for (int64_t row = blockIdx.x; row < logits.rows; row += gridDim.x) {
-    if (criterion.ignores(row)) {
+    if (!criterion.has_grad<A>(row, upstream)) {
       const A zeros[kGroup] = {};
       for (int64_t col = threadIdx.x * kGroup; col < grad.cols; col += blockDim.x * kGroup) {
         store(grad, row, col, zeros);

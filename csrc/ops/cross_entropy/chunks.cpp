@@ -3,8 +3,8 @@
 #include "ops/cross_entropy/chunks.h"
 
 #include <algorithm>
-#include <cstring>
 
+#include <fusedops/detail/host/live_rows.h>
 #include <fusedops/detail/host/matmul.h>
 
 namespace fusedops::cross_entropy {
@@ -35,7 +35,7 @@ void run_in_chunks(const Tensor& like, const Head& whole) {
   const DType dtype = whole.input.dtype;
   // Aligned rows for tensor cores. The odd cache line keeps them out of each other's cache sets.
   const int64_t row_bytes = round_up(classes * size_of(dtype), 128) + 64;
-  const Buffer memory(like, step * row_bytes);
+  const Buffer memory(like, checked_product({step, row_bytes}));
   const Buffer softmax_memory(like, step * 2 * size_of(whole.criterion.dtype));
   int64_t first = 0;
   do {  // with no rows too, so that the parameters' gradients become zeros
@@ -61,72 +61,48 @@ void run_in_chunks(const Tensor& like, const Head& whole) {
   } while (first < whole.input.rows);
 }
 
-// The rows that are not ignored, of matrices in host memory.
-class CountedRows {
- public:
-  CountedRows(const Tensor& like, const Criterion& criterion) : like_(like), criterion_(criterion) {
-    for (int64_t row = 0; row < criterion.rows; ++row) {
-      if (!criterion.ignores(row)) {
-        targets_.push_back(criterion.targets[row]);
+// A row counts unless it is ignored, or its loss has a gradient of zero.
+LiveRows counted_rows(const Head& head) {
+  std::vector<int64_t> indices;
+  dispatch_acc(head.criterion.dtype, [&](auto zero) {
+    for (int64_t row = 0; row < head.criterion.rows; ++row) {
+      if (head.criterion.has_grad<decltype(zero)>(row, head.upstream)) {
+        indices.push_back(row);
       }
     }
+  });
+  return {head.criterion.rows, std::move(indices)};
+}
+
+void run_on_rows(const Tensor& like, const Head& head, const LiveRows& counted) {
+  std::vector<int64_t> targets(counted.size());
+  for (int64_t place = 0; place < counted.size(); ++place) {
+    targets[place] = head.criterion.targets[counted.indices()[place]];
   }
-
-  int64_t size() const { return int64_t(targets_.size()); }
-
-  const int64_t* targets() const { return targets_.data(); }
-
-  // A copy of those rows, which lives as long as this.
-  Matrix gather(const Matrix& whole) {
-    if (!whole) {
-      return whole.row_range(0, size());
-    }
-    const int64_t bytes = whole.cols * size_of(whole.dtype);
-    char* const data = copies_.emplace_back(like_, size() * bytes).data();
-    for (int64_t row = 0, place = 0; row < whole.rows; ++row) {
-      if (!criterion_.ignores(row)) {
-        std::memcpy(data + place++ * bytes, whole.row_range(row, 1).data, bytes);
-      }
-    }
-    return {data, whole.dtype, size(), whole.cols, whole.cols};
-  }
-
-  // Moves the first size() rows to their places, and zeroes the others.
-  void spread(const Matrix& whole) const {
-    const int64_t bytes = whole.cols * size_of(whole.dtype);
-    for (int64_t row = whole.rows - 1, place = size(); whole && row >= 0; --row) {
-      if (criterion_.ignores(row)) {
-        std::memset(whole.row_range(row, 1).data, 0, bytes);
-      } else {
-        std::memmove(whole.row_range(row, 1).data, whole.row_range(--place, 1).data, bytes);
-      }
+  Head dense = head.row_range(0, counted.size());
+  dense.criterion.targets = targets.data();
+  std::vector<Tensor> copies;
+  for (const auto field : {&Head::input, &Head::upstream}) {
+    if (const Matrix& whole = head.*field) {
+      dense.*field = matrix_of(copies.emplace_back(allocate(like, {counted.size(), whole.cols}, whole.dtype)));
+      counted.gather(whole, dense.*field);
     }
   }
-
- private:
-  const Tensor& like_;
-  const Criterion& criterion_;
-  std::vector<int64_t> targets_;
-  std::vector<Buffer> copies_;
-};
+  run_in_chunks(like, dense);
+  counted.spread(dense.losses, head.losses);
+  counted.spread(dense.grad_input, head.grad_input);
+}
 
 }  // namespace
 
 // Padding, a prompt and the unmasked tokens of BERT cost nothing, where the host can see which rows they are.
 void run(const Tensor& like, const Head& head) {
-  const Criterion& criterion = head.criterion;
-  if (!like.is_cpu() ||
-      std::count(criterion.targets, criterion.targets + criterion.rows, criterion.ignore_index) == 0) {
-    return run_in_chunks(like, head);
+  if (LiveRows::can_skip()) {
+    if (const LiveRows counted = counted_rows(head); counted.size() < head.criterion.rows) {
+      return run_on_rows(like, head, counted);
+    }
   }
-  CountedRows counted(like, criterion);
-  Head dense = head.row_range(0, counted.size());
-  dense.criterion.targets = counted.targets();
-  dense.input = counted.gather(head.input);
-  dense.upstream = counted.gather(head.upstream);
-  run_in_chunks(like, dense);
-  counted.spread(head.losses);
-  counted.spread(head.grad_input);
+  run_in_chunks(like, head);
 }
 
 }  // namespace fusedops::cross_entropy

@@ -6,7 +6,7 @@
 
 namespace fusedops::cross_entropy {
 
-// Fills in the losses and the gradients, on the device of `like`.
+// Fills in the losses and the gradients, on the device of `like`. A row whose upstream is zero may get a loss of zero.
 void run(const Tensor& like, const Head& head);
 
 }  // namespace fusedops::cross_entropy

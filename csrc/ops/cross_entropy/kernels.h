@@ -6,7 +6,7 @@
 //   grad = upstream * (sum(q) * p - q) / divisor
 //
 // The divisor is the sum of w[t] over the rows for a mean, and otherwise 1. An ignored row is never read: its loss and
-// its gradient are zero. Every other target is in 0 .. C.
+// its gradient are zero. So is the gradient of a row whose upstream is zero. Every other target is in 0 .. C.
 //
 // Logits and their gradient have contiguous rows at any alignment. All else is contiguous, in the type T that the
 // logits are computed in. Any size may be 0, and every sum is deterministic.
@@ -54,6 +54,12 @@ struct Criterion {
 
   FUSEDOPS_HOST_DEVICE bool ignores(int64_t row) const { return targets[row] == ignore_index; }
 
+  // `upstream` is a column, or absent for ones.
+  template <typename T>
+  FUSEDOPS_HOST_DEVICE bool has_grad(int64_t row, const Matrix& upstream) const {
+    return !ignores(row) && (!upstream || *upstream.at<T>(row) != T(0));
+  }
+
   template <typename T>
   FUSEDOPS_HOST_DEVICE T weight_of(int64_t index) const {
     return weight ? static_cast<const T*>(weight)[index] : T(1);
@@ -66,7 +72,7 @@ struct Criterion {
     return {T(on_target), T(spread), T(smoothing > 0 ? on_target + spread * totals->class_weight : on_target)};
   }
 
-  // The same, times upstream / divisor. `upstream` is a column, or absent for ones.
+  // The same, times upstream / divisor.
   template <typename T>
   FUSEDOPS_HOST_DEVICE RowWeights<T> grad_weights(int64_t row, const Matrix& upstream) const {
     return row_weights<T>(row, (upstream ? *upstream.at<T>(row) : T(1)) / totals->divisor);

@@ -1,8 +1,9 @@
-// out = input @ weight.T + bias on the toolkit's GEMM, for CPUs on which torch's BLAS is the slower.
+// out = input @ weight.T + bias. Its backward leaves out the rows that have no gradient.
 #include <fusedops/extension.h>
 
 #include <fusedops/detail/host/arguments.h>
-#include <fusedops/detail/host/matmul.h>
+
+#include "ops/linear/products.h"
 
 namespace fusedops::linear {
 namespace {
@@ -11,7 +12,7 @@ Tensor forward(const Tensor& input, const Tensor& weight, const OptionalTensor& 
   std::vector<int64_t> sizes = input.sizes().vec();
   sizes.back() = weight.size(0);
   const Tensor out = allocate(input, sizes);
-  matmul(input, matrix_of(input), matrix_of(weight).transposed(), matrix_of(out), {false, matrix_of(bias)});
+  multiply(input, matrix_of(input), matrix_of(weight).transposed(), matrix_of(out), {false, matrix_of(bias)});
   return out;
 }
 
@@ -21,15 +22,8 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> backward(const Tensor
   const OptionalTensor grad_input = allocate_grad(needs[0], input);
   const OptionalTensor grad_weight = allocate_grad(needs[1], weight);
   const OptionalTensor grad_bias = allocate_grad(needs[2], bias);
-  if (grad_bias) {
-    sum_rows(input, matrix_of(grad_out), matrix_of(grad_bias));
-  }
-  if (grad_weight) {
-    matmul(input, matrix_of(grad_out).transposed(), matrix_of(input), matrix_of(grad_weight));
-  }
-  if (grad_input) {
-    matmul(input, matrix_of(grad_out), matrix_of(weight), matrix_of(grad_input));
-  }
+  run(input, {matrix_of(grad_out), grad_weight ? matrix_of(input) : Matrix{}, matrix_of(weight), matrix_of(grad_input),
+              matrix_of(grad_weight), matrix_of(grad_bias)});
   return {grad_input, grad_weight, grad_bias};
 }
 

@@ -4,6 +4,7 @@ The backward pass only scales them. This takes an autograd Function of its own, 
 hand out the memory that its forward kept, and a second gradient of a vocabulary's weight would double the peak.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,10 +66,21 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
             gradients = vjp(plain, [input, linear_weight, linear_bias], ctx.needs_input_grad[:3], [grad_loss])
         elif not (ctx.sole_owner and _is_last_use(grad_loss)):
-            gradients = [None if gradient is None else gradient * grad_loss for gradient in gradients]
+            gradients = _scaled(gradients, grad_loss, target == ctx.options[1], torch.mul)
         elif not _is_seen_to_be_one(grad_loss):
-            gradients = [None if gradient is None else gradient.mul_(grad_loss) for gradient in gradients]
+            gradients = _scaled(gradients, grad_loss, target == ctx.options[1], Tensor.mul_)
         return (*gradients, None, None, None, None)
+
+
+def _scaled(
+    gradients: list[Any], grad_loss: Tensor, ignored: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> list[Any]:
+    """The zeros of ignored rows stay zeros even if `grad_loss` is not finite, as it is in `loss / 0` with no labels."""
+    grad_input, *sums = gradients
+    if grad_input is not None:
+        grad_input = multiply(grad_input, grad_loss).masked_fill_(ignored.unsqueeze(-1), 0)
+    factor = grad_loss.masked_fill(ignored.all(), 0)
+    return [grad_input, *(None if gradient is None else multiply(gradient, factor) for gradient in sums)]
 
 
 def _is_last_use(grad_loss: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import itertools
 
 import pytest
 import torch
@@ -20,6 +21,8 @@ from tests.torchscript import needs_torchscript
 CASE = CASES[1]
 # Several chunks in every dtype, of which the last is short.
 CHUNKED = {"batch": 1, "length": 431, "width": 8, "classes": 2100, "bias": True}
+# The gradients are scaled in place, scaled into copies, or formed again.
+BACKWARDS = [{}, {"retain_graph": True}, {"create_graph": True}]
 
 
 @pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="torch has it from 2.13 on")
@@ -83,6 +86,44 @@ def test_with_no_row_or_every_row_ignored(ignored, device):
     arguments = CASE.arguments(device, bias=True)
     arguments["target"].clamp_(min=0)[ignored] = -100
     assert_as_accurate_as_torch(CASE, arguments)
+
+
+@pytest.mark.parametrize("scale", [torch.inf, torch.nan])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("ignored", [slice(1), slice(None)], ids=["some", "all"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_ignored_rows_keep_their_zeros_whatever_the_incoming_gradient(case, ignored, reduction, scale, device):
+    """transformers divides a summed loss by the number of labels, which may be 0."""
+    for dtype, options in itertools.product((torch.float64, torch.bfloat16, torch.float16), BACKWARDS):
+        extra = {"bias": True} if case is CASE else {}
+        arguments = case.arguments(device, dtype, reduction=reduction, label_smoothing=0.125, **extra)
+        arguments["target"][ignored] = -100
+        losses = case.function(**arguments), case.reference(**arguments)
+        got, expected = (gradients(loss, arguments, torch.full_like(loss, scale), **options) for loss in losses)
+        assert not got["input"][ignored].any()
+        assert_same(*({name: grad.isfinite() for name, grad in each.items()} for each in (got, expected)))
+        assert not any(grad[grad.isfinite()].any() for grad in got.values())
+
+
+def test_a_compiled_loss_without_labels_has_zero_gradients():
+    arguments = CASE.arguments(bias=True, reduction="sum")
+    arguments["target"][:] = -100
+    compiled = torch.compile(lambda **given: CASE.function(**given) / 0, fullgraph=True, backend="aot_eager")
+    assert not any(grad.any() for grad in gradients(compiled(**arguments), arguments).values())
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_an_ignored_row_may_hold_anything(case, reduction, value, device, backend):
+    arguments = case.arguments(device, reduction=reduction, label_smoothing=0.125)
+    arguments["target"][0, 0] = -100
+    expected = results(case.reference, arguments)
+    arguments["input"].detach()[0, 0] = value
+    got = results(case.function, arguments)
+    if case is CASE and backend.device == "cuda":  # its product takes every row, as torch's does
+        expected["linear_weight"].fill_(torch.nan)
+    assert_same(got, expected, equal_nan=True)
 
 
 def test_masked_classes(device):

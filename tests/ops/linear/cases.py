@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from fusedops.ops.linear import linear
+from fusedops.ops.linear.layer import linear
 from tests.contract.case import Case, Mistake
 
 
