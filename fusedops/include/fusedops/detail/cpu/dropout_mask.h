@@ -41,14 +41,16 @@ class DropoutMask {
     if (!dropout_.drops()) {
       return {nullptr, 0, T(dropout_.scale)};
     }
+    const int64_t place = dropout_.first_row + row;
+    const int64_t mask_row = dropout_.row_indices ? dropout_.row_indices[place] : place;
     if (dropout_.bits) {
-      const uint64_t first = (dropout_.first_row + row) * dropout_.cols + col;
+      const uint64_t first = mask_row * dropout_.cols + col;
       detail::spread_bits(dropout_.bits + first / 8, ceil_div(first % 8 + cols, 8), buffer_.data());
       return {buffer_.data() + first % 8, 1, T(dropout_.scale)};
     }
     const int64_t skipped = col % kDrawsPerGroup;
-    detail::draw_groups(*dropout_.seed, dropout_.first_row + row, col / kDrawsPerGroup,
-                        ceil_div(skipped + cols, kDrawsPerGroup), buffer_.data());
+    detail::draw_groups(*dropout_.seed, mask_row, col / kDrawsPerGroup, ceil_div(skipped + cols, kDrawsPerGroup),
+                        buffer_.data());
     return {buffer_.data() + skipped, int32_t(dropout_.threshold), T(dropout_.scale)};
   }
 

@@ -31,6 +31,8 @@ struct Dropout {
   uint32_t threshold = 0;  // 0 .. kDrawRange
   double scale = 1.0;
   int64_t first_row = 0;  // the mask's row for row 0 of the matrix at hand
+  // On the CPU, where rows were left out: the mask's row for each one that remains. `first_row` then counts those.
+  const int64_t* row_indices = nullptr;
 
   FUSEDOPS_HOST_DEVICE bool drops() const { return seed || bits; }
 };
