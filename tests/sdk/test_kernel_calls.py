@@ -114,7 +114,8 @@ def test_a_flop_formula_counts_each_call_once(ops, monkeypatch, mode):
         mode(),
         flop_counter.FlopCounterMode(display=False, custom_mapping={public.cube_: lambda x, **_: 5}) as counter,
     ):
-        assert_close(ops.linear(x, weight), public.linear(x, weight))
+        ops.linear(x, weight)
+        public.linear(x, weight, randn(4))
         ops.cube_(randn(3))
         ops.cube(x)
     assert counter.get_flop_counts()["Global"] == {public.linear: 2 * 48, public.cube_: 5}

@@ -142,23 +142,30 @@ class LoadedOperator:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = self.binder.bind(args, kwargs)
         traced = torch.compiler.is_compiling()
-        public = self.public_op
         version = _traced_version(self._revision) if traced else ""
-        if not (traced or (has_dispatch_modes() and public and flop_counters(public))) or self.runs_formula(values):
-            public = None
         outputs: Any
-        if public is not None:
-            result = public(*values, version)
+        if traced and self.public_op is not None and not self.runs_formula(values):
+            result = self.public_op(*values, version)
             results = [result] if len(self._public_outputs) == 1 else result
             outputs = {index: results[position] for position, index in enumerate(self._public_outputs)}
         else:
             outputs = self.run(values, traced)
+            if not traced and has_dispatch_modes() and not self.runs_formula(values):
+                self.count_flops(values, outputs)
         for index in self._optional_lists:
             if index in self._public_outputs and not outputs[index]:
                 outputs[index] = None
         for index, source in self._written.items():
             outputs[index] = values[source]
         return as_result([outputs[index] for index in self.visible])
+
+    def public_result(self, outputs: list[Value]) -> Any:
+        return as_result([outputs[index] for index in self._public_outputs])
+
+    def count_flops(self, values: list[Any], outputs: list[Value]) -> None:
+        """A FlopCounterMode sees only the kernel op, and its formula is under the public one's name."""
+        for count in flop_counters(self.public_op) if self.public_op else ():
+            count(self.public_result(outputs), values, {})
 
     def add_alias(self, alias: KernelOp) -> None:
         self._aliases.append(alias)

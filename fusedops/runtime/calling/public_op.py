@@ -9,7 +9,6 @@ import torch
 
 from fusedops import _torch
 from fusedops.runtime.calling import schema
-from fusedops.runtime.calling.values import as_result
 
 if TYPE_CHECKING:
     from fusedops.runtime.calling.operator import LoadedOperator
@@ -30,17 +29,15 @@ class TorchOpsEntry:
 
     def _run(self, *args: Any) -> Any:
         operator = self.operator
-        meta, binder = operator.meta, operator.binder
+        binder = operator.binder
         values = binder.with_defaults(args)
         version = args[-1] if len(args) > len(binder.names) else ""
         if _torch.is_tracing() and version != (current := operator.version()):
             _torch.salt_compile_cache(self.op.name(), current)
         outputs = operator.run(values, traced=bool(version))
-        result = as_result([outputs[index] for index in schema.public_outputs(meta)])
-        # A FlopCounterMode sees only the kernel op, and its formula is under this one's name.
-        for count in _torch.flop_counters(self.op) if _torch.has_dispatch_modes() else ():
-            count(result, values, {})
-        return result
+        if _torch.has_dispatch_modes():
+            operator.count_flops(values, outputs)
+        return operator.public_result(outputs)
 
 
 def published(library_name: str, op_name: str) -> "LoadedOperator | None":
