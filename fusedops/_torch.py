@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
 
-SingleLevelFunction: Any = _SingleLevelFunction
 enable_single_level_autograd_function = functorch_utils.enable_single_level_autograd_function
 OpOverload = torch._ops.OpOverload
 
@@ -48,6 +47,12 @@ _NO_DISPATCH_OVERRIDE = torch.Tensor.__torch_dispatch__
 autograd_is_skipped: Callable[[], bool] = partial(
     _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
 )
+
+
+class SingleLevelFunction(_SingleLevelFunction):
+    """An autograd Function that leaves torch.func's levels to the dispatcher."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 class _ThisThread(threading.local):
@@ -138,6 +143,17 @@ def traced_as_constant(function: F) -> F:
     return function
 
 
+def never_compiled_alone(function: F) -> F:
+    """Where torch calls it with Dynamo switched on, it runs eagerly, as does all that it calls. Dynamo may inline it.
+
+    torch.compiler.disable would forbid the inlining, cost a call each time, and take seconds to import Dynamo.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def boxed_caller(op: OpOverload) -> Callable[..., Any]:
     """Calls the dispatcher without the search for `__torch_function__`, which takes longer than a small kernel."""
     return partial(_C._dispatch_call_boxed, op._handle)
@@ -186,6 +202,14 @@ def new_jvp_level() -> Iterator[Rewrap]:
         yield lambda x: _C._functorch._unwrap_for_grad(x, level)
     finally:
         _C._functorch._jvp_decrement_nesting()
+
+
+def is_in_compiled_autograd() -> bool:
+    """In a backward pass: whether it is traced by compiled autograd, or runs at one of its graph breaks."""
+    if is_dynamo_compiling():
+        return True
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
 
 
 def is_tracing_backward() -> bool:

@@ -6,7 +6,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.sdk.libraries import finish, randn, start_python
+from tests.compiled_backward import by_compiled_autograd, from_a_compiled_function
+from tests.sdk.libraries import finish, formulas, randn, start_python
 from tests.sdk.slot_cases import CASES, assert_trains_like_the_reference, loss
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -113,3 +114,37 @@ def test_exported_programs_train_in_a_new_process(tmp_path):
         assert "torch.ops.fusedops_features." in program.graph_module.code
         torch.export.save(program, tmp_path / f"{name}.pt2")
     finish(start_python("-c", RUN_EXPORTED, tmp_path))
+
+
+@every_case
+def test_compiled_autograd_takes_an_eager_call_whole(case):
+    torch.compiler.reset()
+    for rows in (2, 5):
+        inputs = case.inputs(rows)
+        expected = torch.autograd.grad(loss(case.reference(*inputs)), inputs)
+        assert_close(by_compiled_autograd(loss(case.function()(*inputs)), inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["no_grad_kernel", "grad_kernel", "double_grad_kernel"])
+def test_compiled_autograd_through_a_formula(name):
+    torch.compiler.reset()
+    op, x = getattr(formulas(), name), randn(3, grad=True)
+    assert_close(by_compiled_autograd(op(x).sum(), [x]), (3 * x * x,))
+    (slope,) = torch.autograd.grad(op(x).sum(), x, create_graph=True)
+    assert_close(by_compiled_autograd(slope.sum(), [x]), (6 * x,))
+
+
+def test_compiled_autograd_follows_a_new_rule_even_if_it_cannot_trace_it():
+    torch.compiler.reset()
+    op, x = formulas().with_rule, randn(3, grad=True)
+    for rule, slope in [(lambda grad_out: 2 * grad_out, 2), (torch.compiler.disable(lambda grad_out: -grad_out), -1)]:
+        op.set_grad(rule)
+        assert by_compiled_autograd(op(x).sum(), [x], fullgraph=False)[0].tolist() == [slope] * 3
+
+
+@every_case
+def test_backward_from_a_compiled_function_under_checkpointing(case):
+    torch.compiler.reset()
+    inputs = case.inputs()
+    total = loss(checkpoint(case.function(), *inputs, use_reentrant=False))
+    assert_close(from_a_compiled_function(total, inputs), torch.autograd.grad(loss(case.reference(*inputs)), inputs))

@@ -57,6 +57,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
+    @_torch.never_compiled_alone
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Any, ...]:
         input, linear_weight, linear_bias, target, weight, *gradients = ctx.saved_tensors
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # they are to be differentiated again

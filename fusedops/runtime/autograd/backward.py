@@ -1,7 +1,7 @@
 """What a call keeps for its backward, and the backward itself. All that the declaration fixes is worked out once.
 
 An op is differentiated by its grad op if it has one, and otherwise by its rule or formula, which autograd can
-differentiate again. With neither, its backward is an error.
+differentiate again. With neither, its backward is an error. Under compiled autograd, Dynamo traces `gradients`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusedops.meta.declaration import grad_name, primal_name
 from fusedops.runtime.autograd.missing_derivative import missing_derivative
@@ -19,7 +20,7 @@ from fusedops.runtime.calling.formula import Formula
 from fusedops.runtime.calling.infer import encode_layout
 from fusedops.runtime.calling.kernel_op import KernelOp
 from fusedops.runtime.calling.rule import Rule, Summary
-from fusedops.runtime.calling.values import Picker, Value, flatten, map_tensors, picker, tensors_of, unflatten
+from fusedops.runtime.calling.values import Value, flatten, map_tensors, picker, tensors_of, unflatten
 
 
 class Notes:
@@ -53,9 +54,9 @@ class Backward:
         self.unread = [index for index, name in enumerate(gradient_names) if name not in (by_kernel or by_rule)]
         # A backward knows what was kept, the upstream gradients and the attributes, in that order.
         known = [*(names[index] for index in kept), *gradient_names, *(attr.name for attr in meta.attrs)]
-        self._rule_values = picker([known.index(name) for name in by_rule])
+        self._for_rule = [known.index(name) for name in by_rule]
         grad_attrs = [attr.name for attr in grad.meta.attrs] if grad else []
-        self._grad_values = picker([known.index(name) for name in (*by_kernel, *grad_attrs)])
+        self._for_grad = [known.index(name) for name in (*by_kernel, *grad_attrs)]
 
         # For each output of the grad op, the input that it is the gradient of.
         grad_outputs = grad.meta.outputs if grad else ()
@@ -96,9 +97,9 @@ class Backward:
         if self._reads_summaries:
             notes.summaries = [Summary(value) for value in inputs]
         if self._filled:
-            notes.output_zeros = [map_tensors(_zeros_later, outputs[index]) for index in self._filled]
+            notes.output_zeros = [map_tensors(zeros_later, outputs[index]) for index in self._filled]
         if not (self.grad or self.rule):
-            notes.input_zeros = [map_tensors(_zeros_later, value) for value in inputs]
+            notes.input_zeros = [map_tensors(zeros_later, value) for value in inputs]
         return notes
 
     def gradients(
@@ -127,13 +128,13 @@ class Backward:
         if self.grad:
             gradients = self._by_kernel(self.grad, known, attrs, notes, needs)
         else:
-            gradients = self._by_rule(self._rule_values(known), attrs, notes, needs)
+            gradients = self._by_rule([known[index] for index in self._for_rule], attrs, notes, needs)
         for zero in refusals:
             gradients = [map_tensors(zero.add, gradient) for gradient in gradients]
         return gradients
 
     def _by_rule(self, read: Sequence[Value], attrs: Sequence[Any], notes: Notes, needs: Sequence[bool]) -> list[Value]:
-        assert self.rule
+        assert self.rule is not None
         return self.rule.gradients(dict(zip(self.rule.reads, read, strict=True)), attrs, notes.summaries, needs)
 
     def _by_kernel(
@@ -141,30 +142,31 @@ class Backward:
     ) -> Sequence[Value]:
         again = torch.is_grad_enabled()
         also = tuple(i for i in self._read_by_double if notes.summaries[i].differentiable) if again else ()
-        wanted, described, by_input = self._request(needs, also)
+        wanted, described, positions = (self._make_request if is_dynamo_compiling() else self._request)(needs, also)
         if not wanted:
             return [None] * len(needs)
         layouts = [word for index in described for word in notes.layouts[index]] if described else []
-        args = grad.convention.grad_args(self._grad_values(known), wanted, layouts)
+        args = grad.convention.grad_args([known[index] for index in self._for_grad], wanted, layouts)
         if self.rule and (again or self._may_have_tangents()):
             result = grad.convention.call_with_rule(grad.op, args, self._rule_behind(known, attrs, notes, needs))
         else:
             result = grad.call(*args)
-        return by_input((result, None) if len(self._targets) == 1 else (*result, None))
+        results = (result, None) if len(self._targets) == 1 else (*result, None)
+        return [results[position] for position in positions]
 
-    def _make_request(self, needs: tuple[bool, ...], also: tuple[int, ...]) -> tuple[int, list[int], Picker]:
-        """The grad op's `needs`, the inputs in its `layouts`, and how to pick gradients from its results and None."""
+    def _make_request(self, needs: tuple[bool, ...], also: tuple[int, ...]) -> tuple[int, list[int], list[int]]:
+        """The grad op's `needs`, the inputs in its `layouts`, and each input's place in (*results, None)."""
         wanted = [index for index in self._targets if needs[index] or index in also]
         positions = [
             self._targets.index(index) if need and index in self._targets else -1 for index, need in enumerate(needs)
         ]
         bits = sum(1 << self._targets.index(index) for index in wanted)
-        return bits, [index for index in wanted if index in self._described], picker(positions)
+        return bits, [index for index in wanted if index in self._described], positions
 
     def _rule_behind(
         self, known: Sequence[Any], attrs: Sequence[Any], notes: Notes, needs: Sequence[bool]
     ) -> RuleBehind:
-        flat, structure = flatten(self._rule_values(known))
+        flat, structure = flatten([known[index] for index in self._for_rule])
         present = [tensor is not None for tensor in flat]
 
         def function(tensors: Sequence[Value]) -> list[Value]:
@@ -196,7 +198,7 @@ class Backward:
         return missing_derivative(gradient, message, unless_zero=True)
 
 
-def _zeros_later(tensor: Tensor) -> Callable[[], Tensor]:
+def zeros_later(tensor: Tensor) -> Callable[[], Tensor]:
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
     return lambda: torch.zeros(shape, dtype=dtype, device=device)
 

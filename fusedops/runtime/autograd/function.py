@@ -22,15 +22,16 @@ from fusedops._torch import (
     unwrap_if_dead,
 )
 from fusedops.runtime.autograd import forward_mode
-from fusedops.runtime.autograd.backward import NO_NOTES, Backward
+from fusedops.runtime.autograd.backward import NO_NOTES, Backward, zeros_later
 from fusedops.runtime.calling.convention import RuleBehind
 from fusedops.runtime.calling.differentiate import vjp
 from fusedops.runtime.calling.kernel_op import KernelOp
-from fusedops.runtime.calling.values import Structure, as_result, flatten, spread, unflatten
+from fusedops.runtime.calling.values import Structure, as_result, flatten, map_tensors, spread, unflatten
 
 
 def _function(kernel: KernelOp, *methods: Callable[..., Any]) -> Callable[..., Any]:
-    body = {method.__name__: staticmethod(method) for method in methods}
+    # Under `backward()` in a compiled function, Dynamo would compile our Python piece by piece.
+    body = {method.__name__: staticmethod(_torch.never_compiled_alone(method)) for method in methods}
     function: Any = type(kernel.meta.title.title().replace("_", ""), (_torch.SingleLevelFunction,), body)
     apply: Callable[..., Any] = function.apply
     return apply
@@ -101,6 +102,7 @@ def _general_function(kernel: KernelOp, way_back: Backward) -> Callable[..., Any
             inputs, outputs = unflatten(tensors, call.input_structure), by_output(flat_outputs, call.output_structure)
             kept, ctx.kept_structure = flatten(way_back.keep(inputs + outputs))
             ctx.notes = way_back.take_notes(inputs, outputs)
+        ctx.zeros = [map_tensors(zeros_later, tensor) for tensor in tensors] if rule else None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*kept, *tensors[len(tensors) - ctx.rule_count :])
         if kernel.may_have_tangents():
@@ -124,13 +126,15 @@ def _general_function(kernel: KernelOp, way_back: Backward) -> Callable[..., Any
         saved: list[Any] = [tensor if tensor is None else unwrap_if_dead(tensor) for tensor in ctx.saved_tensors]
         own = len(needs) - ctx.rule_count
         if ctx.rule and needs_the_rule(ctx, upstream):
-            return (None,) * (1 + own) + tuple(vjp(ctx.rule.function, saved[-ctx.rule_count :], needs[own:], upstream))
-
-        slot_needs = tuple(
-            any(need) if isinstance(need, list) else need for need in unflatten(needs, ctx.input_structure)
-        )
-        found = way_back.gradients(unflatten(saved, ctx.kept_structure), upstream, ctx.attrs, ctx.notes, slot_needs)
-        flat = spread(found, ctx.input_structure) + [None] * ctx.rule_count
+            flat = [None] * own + vjp(ctx.rule.function, saved[-ctx.rule_count :], needs[own:], upstream)
+        else:
+            slot_needs = tuple(
+                any(need) if isinstance(need, list) else need for need in unflatten(needs, ctx.input_structure)
+            )
+            found = way_back.gradients(unflatten(saved, ctx.kept_structure), upstream, ctx.attrs, ctx.notes, slot_needs)
+            flat = spread(found, ctx.input_structure) + [None] * ctx.rule_count
+        if ctx.rule and _torch.is_in_compiled_autograd():  # which cannot add the unused group's None to a gradient
+            flat = [make() if x is None and need else x for x, make, need in zip(flat, ctx.zeros, needs, strict=True)]
         return (None, *(gradient if need else None for gradient, need in zip(flat, needs, strict=True)))
 
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:

@@ -62,7 +62,8 @@ def _flat_vjp(
         return [y for y, _ in pairs], [v.to(y.dtype) for y, v in pairs]
 
     # torch.func.vjp refuses saved-tensor hooks, and torch.autograd.grad does not see through torch.func's wrappers.
-    if transforms_active() or any(map(is_transform_wrapper, primals)):
+    # Dynamo, which gets here under compiled autograd, traces only the first.
+    if torch.compiler.is_dynamo_compiling() or transforms_active() or any(map(is_transform_wrapper, primals)):
         used: list[Tensor] = []
 
         def outputs_only(*tensors: Tensor) -> list[Tensor]:
