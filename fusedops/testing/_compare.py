@@ -26,13 +26,13 @@ def typical_size(tensor: Tensor) -> float:
     return finite.mean().item() if finite.numel() else 0.0
 
 
-def assert_same(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: str) -> None:
-    """`source` says where the expected values come from."""
+def assert_same(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: str, slack: float = 0) -> None:
+    """`source` says where the expected values come from. `slack` adds to the absolute tolerance."""
     if actual.keys() != expected.keys():
         raise AssertionError(f"the op gives {', '.join(actual)}, but {source} gives {', '.join(expected)}")
     for name, wanted in expected.items():
         rtol = tolerance(actual[name].dtype)
-        atol = rtol * max(typical_size(wanted), _SMALLEST_SCALE)
+        atol = rtol * max(typical_size(wanted), _SMALLEST_SCALE) + slack
         try:
             torch.testing.assert_close(actual[name], wanted, rtol=rtol, atol=atol, equal_nan=True, check_device=False)
         except AssertionError as error:

@@ -24,6 +24,8 @@ END_ELEMENTS = 32
 _STEP_BY_BITS = {64: 2**-20, 32: 2**-8, 16: 2**-3, 8: 2**-1}
 # How many units in the last place an output may be off.
 _OUTPUT_ULPS = 4
+# Between two gradients lie the reference's own rounding error, and the op's, which may be twice as large.
+_TIMES_THE_REFERENCES_ERROR = 3
 
 
 def check_derivative(function: Function, inputs: Tensors, varying: Sequence[str], hints: Mapping[str, str]) -> None:
@@ -62,8 +64,39 @@ def check_against_reference(function: Function, reference: Function, inputs: Ten
     upstream = random_like(outputs)
     found, expected = gradients(outputs, ours, upstream), gradients(reference(theirs), theirs, upstream)
     for name in varying:
-        assert_same({grad_name(name): found[name]}, {grad_name(name): expected[name]}, "the reference's")
+        try:
+            _assert_same_gradient(name, found[name], expected[name])
+        except AssertionError:
+            # Terms that cancel leave their rounding errors in a gradient of 0, as in a straight-through quantiser's.
+            wide, exact = (_in_float64(each, inputs, upstream, name) for each in (function, reference))
+            if exact is None:
+                raise
+            slack = _TIMES_THE_REFERENCES_ERROR * (expected[name] - exact).abs().nan_to_num(0, 0).max().item()
+            if wide is not None:
+                _assert_same_gradient(name, wide, exact)
+                slack += _OUTPUT_ULPS * _last_place_of_terms(inputs[name], outputs, upstream)
+            _assert_same_gradient(name, found[name], expected[name], slack)
     _check_each_alone(function, inputs, upstream, found)
+
+
+def _assert_same_gradient(name: str, ours: Tensor, theirs: Tensor, slack: float = 0) -> None:
+    assert_same({grad_name(name): ours}, {grad_name(name): theirs}, "the reference's", slack)
+
+
+def _in_float64(function: Function, inputs: Tensors, upstream: Tensors, name: str) -> Tensor | None:
+    """The gradient of one input, if the function runs in float64."""
+    wide = copies({key: _widened(tensor, torch.float64) for key, tensor in inputs.items()}, requires_grad=[name])
+    try:
+        outputs = function(wide)
+        return gradients(outputs, wide, {key: weight.to(outputs[key].dtype) for key, weight in upstream.items()})[name]
+    except (RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _last_place_of_terms(input: Tensor, outputs: Tensors, upstream: Tensors) -> float:
+    """The terms of a gradient are about upstream * output / input."""
+    terms = (_joined(outputs) * _joined(upstream)).nan_to_num(0, 0, 0)
+    return torch.finfo(input.dtype).eps * terms.norm().item() / math.sqrt(input.numel()) / (typical_size(input) or 1.0)
 
 
 def _check_each_alone(function: Function, inputs: Tensors, upstream: Tensors, found: Tensors) -> None:

@@ -100,6 +100,34 @@ def test_a_surrogate_gradient_is_held_to_the_references():
         check_op(op, x, reference=reference, reference_gradients=True, skip_checks=TRACING)
 
 
+def rounded_straight_through(x):
+    return x + (x.round() - x).detach()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_rounding_in_a_quantisers_second_gradients_is_no_fault(dtype):
+    def reference(x, step):
+        return rounded_straight_through(x / step) * step
+
+    def rule(x, step, grad_out, rounded=rounded_straight_through):
+        return grad_out, (grad_out * (rounded(x / step) - x / step)).sum(0)
+
+    op = python_op("x: [B, C]; step: [C]", "out", reference)
+    arguments = torch.randn(16, 5, dtype=dtype), torch.rand(5, dtype=dtype) / 5 + 0.1
+    op.set_grad(rule)
+    check_op(op, *arguments, reference=reference, reference_gradients=True, skip_checks=TRACING)
+    op.set_grad(lambda x, step, grad_out: rule(x, step, grad_out, torch.round))
+    with pytest.raises(AssertionError, match=r"^in_python failed the check of second gradients"):
+        check_op(op, *arguments, reference=reference, reference_gradients=True, skip_checks=TRACING)
+
+
+def test_a_gradient_that_is_wrong_only_in_float32_is_not_taken_for_rounding():
+    op = python_op("x", "out", torch.sin)
+    op.set_grad(lambda x, grad_out: grad_out * x.cos() * (1.001 if x.dtype == torch.float32 else 1))
+    with pytest.raises(AssertionError, match=r"of gradients: `Grad\(x\)` differs from the reference's"):
+        check_op(op, torch.randn(9), reference=torch.sin, reference_gradients=True, skip_checks=TRACING)
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("first", [False, True])
 @pytest.mark.parametrize(
