@@ -283,6 +283,12 @@ def salt_compile_cache(qualified_name: str, version: str) -> None:
         config.unsafe_marked_cacheable_functions = {**config.unsafe_marked_cacheable_functions, qualified_name: version}
 
 
+def drop_compiled_code() -> None:
+    """Compiled functions are traced again on their next call. torch.compiler.reset would also end live CUDA graphs."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset_code_caches()
+
+
 def traced_origin(tensor: torch.Tensor) -> str:
     """Under TorchScript's tracer: the name of the op that made it."""
     return str(_C._get_value_trace(tensor).node().kind())

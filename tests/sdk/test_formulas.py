@@ -179,11 +179,32 @@ def test_every_edit_changes_the_fingerprint():
 
 
 @pytest.mark.parametrize(
+    "definition",
+    [
+        "class Kind(enum.Enum):\n    A = 1\n    def scale(self): return 2\nthing = Kind.A",
+        "class Kind(enum.IntEnum):\n    A = 1\n    @classmethod\n    def scale(cls): return 2\nthing = Kind",
+        "thing = enum.Enum('Kind', 'A').A\nthing.scale = lambda: 2",
+        "class Meta(type):\n    def scale(cls): return 2\nclass thing(metaclass=Meta): pass",
+        "thing = dataclasses.make_dataclass('Made', [], namespace={'scale': lambda self: 2})()",
+        "class Shy:\n    def __getstate__(self): return {}\nthing = Shy()\nthing.scale = lambda: 2",
+    ],
+)
+def test_an_edit_of_a_method_changes_the_fingerprint(definition):
+    source = f"import dataclasses, enum\n{definition}\ndef formula(x): return x * thing.scale()"
+    digests = [digest_of(each) for each in (source, source, source.replace("2", "3"))]
+    assert None not in digests and digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(
     "source",
     [
         "import torch; scale = torch.ones(())\ndef formula(x): return x * scale",
         "def formula(x): return x * float(open('scale').read())",
         "def formula(x):\n    import scales\n    return x * scales.scale",
+        "def formula(x):\n    from .math import scale\n    return x * scale",
+        "import numpy\ndef formula(x): return x * numpy.loadtxt('scale')",
+        "from torch import load as read\ndef formula(x): return x * read('scale')",
+        "def formula(x): return getattr(other, 'sai b'[::-2])(x)",
         "import time\ndef formula(x): return x * time.time()",
     ],
 )

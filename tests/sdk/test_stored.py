@@ -88,10 +88,53 @@ def test_the_name_in_a_saved_program_never_changes():
 
 def test_a_compiled_saved_program_gets_the_current_rule():
     program = torch.export.export(Holder(load(2).by_rule), (torch.ones(3),)).run_decompositions()
+    compiled = torch.compile(program.module(), fullgraph=True)
     for factor, slope in [(2, 2), (3, 3), (3, 5)]:
         load(factor).by_rule.set_grad(lambda grad_out, slope=slope: slope * grad_out)
-        torch.compiler.reset()
-        assert value_and_slope(torch.compile(program.module(), fullgraph=True)) == (factor, slope)
+        assert value_and_slope(compiled) == (factor, slope)
+
+
+def define(factor):
+    keywords = {"inputs": ["x"], "outputs": ["out"], "cpu": lambda x: factor * x}
+    grad = {"inputs": ["Grad(out)"], "outputs": ["Grad(x)"], "cpu": lambda grad_out: factor * grad_out}
+    return fusedops.define("redefined::scale", **keywords, grad=grad)
+
+
+@pytest.mark.parametrize("way", ["by name", "held", "exported"])
+@pytest.mark.parametrize(("edit", "library"), [(load, torch.ops.rebuilt), (define, torch.ops.redefined)])
+def test_compiled_code_that_calls_torch_ops_runs_the_last_edit(edit, library, way):
+    edit(2)
+    function = {
+        "by name": lambda: lambda x: library.scale(x),
+        "held": lambda: Holder(library.scale.default),
+        "exported": lambda: torch.export.export(Holder(library.scale), (torch.ones(3),)).module(),
+    }[way]()
+    compile_it = functools.partial(torch.compile, function, fullgraph=True, backend="aot_eager")
+    compiled = compile_it()
+    for factor in (2, 3, 2):
+        edit(factor)
+        assert value_and_slope(compiled) == value_and_slope(compile_it()) == (factor, factor)
+
+
+def test_compiled_code_follows_an_op_that_only_a_rule_calls():
+    outer = load(2).by_rule
+    outer.set_grad(lambda grad_out: torch.ops.redefined.scale(grad_out))
+    compiled = torch.compile(outer, fullgraph=True)
+    for factor in (2, 3):
+        define(factor)
+        assert value_and_slope(compiled) == (2, factor)
+
+
+def test_only_an_edit_of_a_traced_op_compiles_anything_again():
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(load(2).scale, backend=lambda graph, _: graphs.append(graph) or graph)
+    define(2)
+    compiled(torch.ones(3))
+    count = len(graphs)
+    load(2), define(3)
+    compiled(torch.ones(3))
+    assert len(graphs) == count
 
 
 def test_a_compiled_graph_keeps_its_build():

@@ -24,6 +24,10 @@ _LIBRARIES = frozenset(
     ]
 )
 _READS_ELSEWHERE = frozenset(["open", "input", "eval", "exec", "globals", "vars", "__import__"])
+# The exceptions to that among NumPy's and torch's functions.
+_READS_A_FILE = frozenset(["load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "from_file", "memmap"])
+# With one of these, code can reach a module's member by a name that it computes.
+_LOOKS_UP_NAMES = frozenset(["getattr", "attrgetter", "methodcaller", "__dict__", "__getattribute__"])
 _PLAIN_TYPES = (
     *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
@@ -61,6 +65,11 @@ def _library_of(name: Any) -> str | None:
     return f"{top} {getattr(sys.modules.get(top), '__version__', '')}" if top in _LIBRARIES else None
 
 
+def _is_made_for_a_caller(kind: type) -> bool:
+    """A class from `types.new_class`, or from a call of a metaclass, bears the name of the module that made it."""
+    return kind.__module__ in ("types", "abc") and vars(sys.modules[kind.__module__]).get(kind.__name__) is not kind
+
+
 class _Walk:
     def __init__(self) -> None:
         self.words: list[Any] = []
@@ -76,6 +85,8 @@ class _Walk:
             for module in list(self._modules):
                 self._visit_items({name: vars(module)[name] for name in sorted(self._names & vars(module).keys())})
             self._visit_all(resolve(self._names))
+        if self._names & _READS_A_FILE or (self._modules and self._names & _LOOKS_UP_NAMES):
+            raise _UnreadableError
 
     def visit(self, value: Any) -> None:
         if len(self.words) > _MOST_OBJECTS:
@@ -133,7 +144,7 @@ class _Walk:
         elif isinstance(value, type):
             self._visit_class(value)
         elif isinstance(value, enum.Enum):
-            self._visit_all([kind.__qualname__, value.name, value.value])
+            self._visit_all([kind, vars(value)])
         else:
             self._visit_instance(value)
 
@@ -147,6 +158,7 @@ class _Walk:
     def _visit_function(self, function: types.FunctionType) -> None:
         # Not `__module__`, which a decorator copies from the function that it wraps.
         if library := _library_of(function.__globals__.get("__name__")):
+            self._names.update(_READS_A_FILE & {function.__name__})
             self.words += [library, function.__module__, function.__qualname__, function.__code__.co_firstlineno]
         else:
             self._visit_all([function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)])
@@ -165,7 +177,7 @@ class _Walk:
                     self.visit(scope[name])
                 elif name in _READS_ELSEWHERE:
                     raise _UnreadableError
-            elif instruction.opname == "IMPORT_NAME" and not _library_of(name):
+            elif instruction.opname == "IMPORT_NAME":  # even of `math`, which after a dot is a module of the user's
                 raise _UnreadableError
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
@@ -177,7 +189,7 @@ class _Walk:
         if home is None and owner is not None and not isinstance(owner, types.ModuleType):
             home = (owner if isinstance(owner, type) else type(owner)).__module__
             self.visit(owner)
-        if function.__name__ in _READS_ELSEWHERE or not (library := _library_of(home)):
+        if function.__name__ in _READS_ELSEWHERE | _READS_A_FILE or not (library := _library_of(home)):
             raise _UnreadableError
         self.words += [library, home, function.__qualname__]
 
@@ -190,12 +202,10 @@ class _Walk:
             self._modules.append(module)
 
     def _visit_class(self, kind: type) -> None:
-        if library := _library_of(kind.__module__):
+        if (library := _library_of(kind.__module__)) and not _is_made_for_a_caller(kind):
             self.words += [library, kind.__module__, kind.__qualname__]
-        elif issubclass(kind, enum.Enum):
-            self._visit_items(kind.__members__)
         else:
-            self._visit_all(kind.__bases__)
+            self._visit_all([type(kind), *kind.__bases__])
             self._visit_items({name: item for name, item in vars(kind).items() if name not in _BOOKKEEPING})
 
     def _visit_instance(self, value: Any) -> None:
@@ -211,3 +221,4 @@ class _Walk:
             raise _UnreadableError
         # The first item rebuilds the object. The fourth and fifth are iterators over a container's items.
         self._visit_all([type(value), *state[1:3], *(tuple(items or ()) for items in state[3:5])])
+        self.visit(getattr(value, "__dict__", None))  # `__getstate__` may have left some out

@@ -20,7 +20,7 @@ from fusedops._torch import (
 from fusedops.meta import DeclarationError, OpMeta
 from fusedops.meta.describe import describe
 from fusedops.meta.statements import KINDS, Statement
-from fusedops.runtime.calling import formula, public_op, schema
+from fusedops.runtime.calling import compiled_code, formula, public_op, schema
 from fusedops.runtime.calling.arguments import Binder
 from fusedops.runtime.calling.eager import eager_caller
 from fusedops.runtime.calling.fingerprint import fingerprint
@@ -57,6 +57,7 @@ class LoadedOperator:
     def __init__(self, library_name: str, kernel: KernelOp, build: str) -> None:
         meta = self.meta = kernel.meta
         self.library_name = library_name
+        self.qualified_name = f"{library_name}::{meta.name}"
         self.kernel = kernel
         self.origin: tuple[Path, str] | None = None  # a plugin's file, and its digest
         self.definition: list[Statement] = []  # if it is declared in Python
@@ -74,6 +75,7 @@ class LoadedOperator:
             if slot not in meta.returned_outputs
         }
         self._optional_lists = [index for index, slot in enumerate(meta.outputs) if slot.optional and slot.is_list]
+        self._was_traced = False
         self.function = self._make_function()
         self._revise()
 
@@ -116,7 +118,13 @@ class LoadedOperator:
         digest = fingerprint((self, formula.formula_devices), public_op.named_by)
         return f"{self.build}-{digest or self._revision}"
 
+    def drop_stale_graphs(self) -> None:
+        compiled_code.drop_if_stale(self.qualified_name, self._revision)
+
     def fingerprint_parts(self) -> list[Any]:
+        # Each operator that a graph may hold comes by here, even when the graph is then read from the disk cache.
+        compiled_code.note(self.qualified_name, self._revision)
+        self._was_traced = True
         # A graph holds no kernel's code, but which devices have one decides where the formula stands in it.
         return [self.build, *self.functions(), *(kernel.devices for kernel in self.kernel.chain())]
 
@@ -185,6 +193,8 @@ class LoadedOperator:
         _by_revision[self._revision] = self
         self._owner._call = self._first_call
         self._update_aliases()
+        if self._was_traced:
+            self.drop_stale_graphs()
 
     def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Loading a library makes no closure for an op that is never called."""

@@ -71,7 +71,9 @@ def register_library(path: Path, only: Iterable[str] | None, earlier_builds: Ite
         for operator in operators.values():
             public_op.publish(name, operator)
             aliases.publish(operator, binary, format_1_digests)
-        return OpLibrary(name, path, operators)
+    for operator in operators.values():
+        operator.drop_stale_graphs()
+    return OpLibrary(name, path, operators)
 
 
 def register_definition(name: str, statements: list[Statement], functions: Sequence[Functions]) -> LoadedOperator:
@@ -94,7 +96,8 @@ def register_definition(name: str, statements: list[Statement], functions: Seque
         operator.add_python_kernels(functions)
         public_op.publish(name, operator)
         aliases.publish(operator, None)
-        return operator
+    operator.drop_stale_graphs()
+    return operator
 
 
 def _check_free(name: str, op_names: Iterable[str]) -> None:
