@@ -3,6 +3,7 @@
 import importlib.util
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ def prebuilt_kernels() -> dict[str, Any]:
     return {
         "ext_modules": extensions,
         "cmdclass": {"build_py": BuildWithSources, "build_ext": BuildKernels},
-        "options": {"bdist_wheel": {"py_limited_api": "cp310"}},
+        # A free-threaded Python can neither make nor install an abi3 wheel, so its wheel is for that Python alone.
+        "options": {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"bdist_wheel": {"py_limited_api": "cp310"}},
     }
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusedops.build import cache, cuda, missing_return, toolchain
 from fusedops.build.backends import buildable_cpu_backends
+from fusedops.build.prebuilt import SUFFIX
 from fusedops.build.progress import Progress
 from fusedops.build.recipe import PathLike, Recipe
 from fusedops.build.user_recipe import for_backend, user_recipe
@@ -73,6 +74,7 @@ def _extend(command: Any) -> None:
     """An Extension is one file, and has no say in its own build. So torch's command learns to treat ours specially."""
     finalize_options = command.finalize_options
     build_extension = command.build_extension
+    get_ext_filename = command.get_ext_filename
 
     def add_wider_builds(self: Any) -> None:
         listed = self.distribution.ext_modules or []
@@ -84,6 +86,13 @@ def _extend(command: Any) -> None:
             self = _linking_the_toolkit(self, built.fusedops_recipe)
         build_extension(self, built)
 
+    def name_alike_on_every_python(self: Any, name: str) -> str:
+        """Python never imports the file, so its own suffixes, such as .abi3-x86_64-linux-gnu.so, mean nothing here."""
+        if hasattr(self.ext_map.get(name), "fusedops_recipe"):
+            return os.path.join(*name.split(".")) + SUFFIX
+        return str(get_ext_filename(self, name))
+
+    command.get_ext_filename = name_alike_on_every_python
     command.finalize_options = add_wider_builds
     command.build_extension = build_with_toolkit
 

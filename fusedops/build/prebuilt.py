@@ -6,6 +6,8 @@ from fusedops import _instruction_sets
 from fusedops.build import gpus
 from fusedops.build.backends import CUDA, OLDEST_GPU, Backend, buildable_cpu_backends
 
+SUFFIX = ".abi3.so"
+
 
 def module_name(stem: str, backend: Backend) -> str:
     if backend == CUDA:
@@ -16,5 +18,5 @@ def module_name(stem: str, backend: Backend) -> str:
 def find(folder: Path, stem: str, backend: Backend) -> Path | None:
     if backend == CUDA:
         return next((path for path in folder.glob(f"{stem}_cuda*.so") if gpus.can_run(path.name)), None)
-    path = folder / f"{module_name(stem, backend)}.abi3.so"
+    path = folder / (module_name(stem, backend) + SUFFIX)
     return path if backend in buildable_cpu_backends() and path.is_file() else None

@@ -11,7 +11,7 @@ import torch
 import fusedops
 from fusedops.build import BuildError, backends, cache, cuda, gpus, toolchain
 from fusedops.cli.cache import summary
-from fusedops.ops import _sources
+from fusedops.ops import _builtin, _sources
 
 OLDEST_TORCH = (2, 11)
 
@@ -59,8 +59,12 @@ def _cache() -> str:
 
 def _built_ins() -> str:
     backend = backends.runnable_cpu_backends()[0]
-    prebuilt = all(_sources.find_prebuilt(name, backend) for name in _sources.operator_names())
-    return "prebuilt" if prebuilt else "each is compiled on its first use"
+    for name in _sources.operator_names():
+        if not (path := _sources.find_prebuilt(name, backend)):
+            return "each is compiled on its first use"
+        if fault := _builtin.why_unusable(path):
+            return f"each is compiled on its first use, since the prebuilt ones cannot be used: {fault}"
+    return "prebuilt"
 
 
 _FINDINGS: dict[str, Callable[[], str]] = {

@@ -37,6 +37,8 @@ class _Builtin(LazyLibrary):
         if device.type not in self._loaded:
             backend = self._backend(device.type)
             path = library_path(self.name, backend)  # threads share a build through the cache's lock
+            if fault := why_unusable(path):
+                raise BuildError(f"{fault}\nIf another machine built it, run `python -m fusedops cache clear`.")
             with no_fork:
                 if device.type not in self._loaded:
                     self._loaded[device.type] = _Loaded(self, open_binary(path), backend)
@@ -91,16 +93,29 @@ def builtin(name: str) -> OpLibrary:
 
 
 def library_path(name: str, backend: Backend) -> Path:
-    """The wheel's library if it has one, and otherwise one compiled for this machine."""
-    if prebuilt := _sources.find_prebuilt(name, backend):
+    """The wheel's library if it has one that links here, and otherwise one compiled for this machine."""
+    prebuilt = _sources.find_prebuilt(name, backend)
+    fault = why_unusable(prebuilt) if prebuilt and backend.can_be_opened() else None
+    if prebuilt and not fault:
         return prebuilt
-    notice = f"fusedops: compiling {name} for {backend.name}; this happens once"
+    cause = f"\nThe prebuilt library cannot be used: {fault}" if fault else ""
+    notice = f"fusedops: compiling {name} for {backend.name}; this happens once{cause}"
     try:
         return cache.build(_sources.recipe_for(name, backend), on_compile=lambda: print(notice, file=sys.stderr))
     except BuildError as error:
         raise BuildError(
-            f"{error}\nTo run unfused torch code instead, set FUSEDOPS_USE_FORMULA={backend.device}."
+            f"{error}{cause}\nTo run unfused torch code instead, set FUSEDOPS_USE_FORMULA={backend.device}."
         ) from None
+
+
+def why_unusable(library: Path) -> str | None:
+    """A library from another machine may need a newer glibc or libstdc++ than this one has."""
+    try:
+        with no_fork:
+            open_binary(library)
+    except (OSError, ValueError) as error:
+        return str(error)
+    return None
 
 
 def select_backend(backend: Backend) -> None:
