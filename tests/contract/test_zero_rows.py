@@ -16,6 +16,7 @@ from tests.contract.checks import (
     of_tensors,
     threads,
     upstream,
+    with_seeds,
 )
 from tests.contract.test_autograd import seeded
 
@@ -24,6 +25,9 @@ pytestmark = pytest.mark.cpu_kernels
 # make's options that give a result for each row.
 BY_ROWS = {
     "linear": {"outputs": 70},
+    "feedforward": {},
+    "gated_feedforward": {},
+    "sdpa": {},
     "cross_entropy": {"reduction": "none"},
     "linear_cross_entropy": {"reduction": "none", "bias": True},
 }
@@ -69,10 +73,10 @@ def test_gradients_are_as_accurate_as_torchs(skipper, pattern, dtype, device):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_gradients_of_two_sets_of_rows_add_up(skipper, count, device):
-    """With dropout, this holds only if each row keeps its own mask."""
+    """With dropout, this holds only if each row keeps its own mask, here one from a seed."""
     for variant in skipper.variants.values():
         arguments = skipper.arguments(**variant | SIZES | BY_ROWS[skipper.name]) | dict(skipper.dropout or {})
-        with threads(count):
+        with threads(count), with_seeds():
             out = skipper.function(**arguments)
             live = live_rows(skipper, out, "padded")
             first, second, whole = (
@@ -141,3 +145,27 @@ def test_under_checkpointing(skipper, reentrant):
         return [tensor.grad for tensor in tensors]
 
     assert_same(run(lambda f, *t: checkpoint(f, *t, use_reentrant=reentrant)), run(lambda f, *t: f(*t)))
+
+
+@pytest.mark.parametrize("count", [2, 64])
+@pytest.mark.parametrize(
+    "sizes",
+    [{"width": 3, "mask": "bias"}, {"width": 40, "mask": "causal", "group": 3}, {"width": 64, "keys": 9000}],
+    ids=["narrow", "groups", "teams"],
+)
+def test_attention_on_any_thread_count(sizes, count, device):
+    (case,) = (case for case in all_cases() if case.name == "sdpa")
+    arguments = case.arguments(batch=1, length=140, key_heads=1, **sizes)
+    with threads(count):
+        outs = (masked(case, function, "padded")(**arguments) for function in (case.function, case.reference))
+        assert_same(*(gradients(out, arguments) for out in outs))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_every_variant_with_torchs_masks(skipper, autocast, device):
+    dtype = torch.float32 if autocast else torch.float64
+    for variant in skipper.variants.values():
+        arguments = skipper.arguments("cpu", dtype, **variant | SIZES | BY_ROWS[skipper.name])
+        arguments |= dict(skipper.dropout or {})
+        functions = {name: masked(skipper, getattr(skipper, name), "padded") for name in ("function", "reference")}
+        assert_as_accurate_as_torch(dataclasses.replace(skipper, **functions).seeded(), arguments, autocast=autocast)

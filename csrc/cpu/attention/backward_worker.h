@@ -9,7 +9,11 @@
 // sign of e says whether it was dropped.
 #pragma once
 
+#include <cmath>
+#include <limits>
+
 #include <fusedops/detail/cpu/dropout_mask.h>
+#include <fusedops/detail/cpu/zero_rows.h>
 
 #include "cpu/attention/bias_gradients.h"
 #include "cpu/attention/key_gradients.h"
@@ -69,7 +73,7 @@ class BackwardWorker {
     }
     finish_block();
     if (grads_.q) {
-      result_.copy_to(query_side(grads_.q, task_, queries_));
+      result_.copy_to(query_side(grads_.q, task_, block_));
     }
   }
 
@@ -99,20 +103,23 @@ class BackwardWorker {
   }
 
   void start_block(const QueryBlock& block) {
-    queries_ = block.queries;
+    block_ = queries_ = block.queries;
     if (block.task_index != task_index_) {
       start_task(block.task_index);
     }
+    if (attention_.skips_hidden) {
+      queries_.end = queries_.begin + end_of_live_rows(query_side(grads_.out, task_, block_));
+    }
     start_queries(task_, queries_);
     key_blocks_.clear();
-    for (int64_t key = 0; key < span_.size(); key += kKeyBlock) {
+    for (int64_t key = 0; key < span_.size() && queries_.size() > 0; key += kKeyBlock) {
       if (const Range keys = scores_.visible(queries_, {key, std::min(key + kKeyBlock, span_.size())});
           keys.size() > 0) {
         key_blocks_.push_back(keys);
       }
     }
     const Task next = block.next ? block.next->with_keys(span_) : Task{};
-    list_upcoming(Upcoming(attention_, task_, block.next ? &next : nullptr, queries_, lookahead_));
+    list_upcoming(Upcoming(attention_, task_, block.next ? &next : nullptr, block_, lookahead_));
     result_.clear();
   }
 
@@ -147,7 +154,7 @@ class BackwardWorker {
     if (grads_.q) {
       scale_rows(result_, queries_.size(), [scale = scores_.scale()](int64_t) { return scale; });
     }
-    if (run_.is_whole() && task_index_ + 1 == run_.tasks.end && queries_.end == task_.queries.end) {
+    if (run_.is_whole() && task_index_ + 1 == run_.tasks.end && block_.end == task_.queries.end) {
       sums_.store(attention_, grads_, task_);
     }
   }
@@ -287,6 +294,9 @@ class BackwardWorker {
     for (int64_t row = 0; row < rows; ++row) {
       max_[row] = softmax[2 * row];
       inverse_sum_[row] = softmax[2 * row + 1];
+      if (attention_.skips_hidden && !std::isfinite(max_[row] + inverse_sum_[row])) {
+        silence_if_dead(row);
+      }
     }
     std::fill_n(lanes_, kQueryBlock, Vec<T>{});
     if (scores_.narrow()) {
@@ -314,6 +324,15 @@ class BackwardWorker {
     scale_rows(g_, rows, [&](int64_t row) { return inverse_sum_[row]; });
     if (scores_.paired()) {
       fill_with_pairs(g_pairs_, g_.matrix(rows, attention_.value_width()));
+    }
+  }
+
+  // A query without a gradient in the middle of a block goes through the products. Its NaN must not.
+  void silence_if_dead(int64_t row) {
+    if (end_of_live_rows(query_side(grads_.out, task_, queries_at({row, row + 1}))) == 0) {
+      scores_.clear_query(row);
+      max_[row] = std::numeric_limits<T>::max();
+      inverse_sum_[row] = 0;
     }
   }
 
@@ -413,7 +432,8 @@ class BackwardWorker {
   const DropoutMask<T> mask_;
   int64_t task_index_ = -1;
   Task task_ = {};
-  Range queries_ = {};
+  Range block_ = {};
+  Range queries_ = {};             // the block, without the queries at its end whose d_out is zero
   std::vector<Range> key_blocks_;  // those that the queries see
   KeyRun run_ = {};
   KeySums<T> sums_;

@@ -46,6 +46,14 @@ class Scores {
   void start_task(const Task& task);
   void start_queries(const Task& task, Range queries);
 
+  // Makes one of the block's queries zero.
+  void clear_query(int64_t row) const {
+    std::fill_n(q_[row], q_.stride, T(0));
+    if (paired()) {
+      std::fill_n(q_pairs_[row], q_pairs_.stride, T(0));
+    }
+  }
+
   // What is left of a block of keys, without those at either end that none of the queries sees. It may be empty.
   Range visible(Range queries, Range keys) const;
 

@@ -38,6 +38,7 @@ struct Attention : ScoreGrid {
   double scale = 1;
   bool causal = false;
   // Leaves out the keys that a whole block of queries cannot see, and any NaN in them. `causal` and groups need it.
+  // The backward then also leaves out the queries at the end of a block that have no gradient.
   bool skips_hidden = false;
   Dropout dropout;  // on p as [N * H * R, K]
 

@@ -8,6 +8,7 @@
 // A dropout drops at its rate and multiplies the rest by its scale. x, and with it `sum` and `out`, may be float32
 // beside weights of a half type, as a residual stream is under autocast.
 #include <fusedops/detail/host/arguments.h>
+#include <fusedops/detail/host/live_rows.h>
 #include <fusedops/detail/host/norm.h>
 
 #include "ops/feedforward/mlp.h"
@@ -42,6 +43,16 @@ struct Block {
     mlp.a.dtype = dtype;
   }
 
+  // The block of only these rows, each with its own dropout masks.
+  void keep(const LiveRows& live) {
+    x = live.gather(x);
+    input = matrix_of(x);
+    residual = residual ? input : Matrix{};
+    mlp.a = input;
+    mlp.a.dtype = dtype;
+    mlp.dropout.row_indices = dropout2.row_indices = live.indices();
+  }
+
   bool a_is_x() const { return !norm1.enabled && stream_dtype == dtype; }
 
   Tensor allocate_like_x(DType of) const { return allocate(x, x.sizes(), of); }
@@ -59,7 +70,7 @@ struct Block {
 
   bool y_is_unmasked() const { return !dropout2.drops() && dropout2.scale == 1; }
 
-  const Tensor& x;
+  Tensor x;
   DType dtype;         // of the weights and the products
   DType stream_dtype;  // of x
   Matrix input;
@@ -72,6 +83,68 @@ struct Block {
 
 enum Output { kOut, kProduct, kSum };
 enum Input { kX, kW1, kW2, kBias1, kBias2, kLn1Scale, kLn1Bias, kLn2Scale, kLn2Bias, kInputCount };
+
+std::array<OptionalTensor, kInputCount> dense_backward(Block& block, const Inputs& in, const OptionalTensor& product,
+                                                       const OptionalTensor& sum, const Tensor& grad_out,
+                                                       const Options& options, Needs needs) {
+  block.mlp.product = matrix_of(product);
+
+  const OptionalTensor inputs[kInputCount] = {block.x,      in.w1,       in.w2,        in.bias1,   in.bias2,
+                                              in.ln1_scale, in.ln1_bias, in.ln2_scale, in.ln2_bias};
+  std::array<OptionalTensor, kInputCount> grads;
+  Matrix grad[kInputCount];
+  for (int index = 0; index < kInputCount; ++index) {
+    grads[index] = allocate_grad(needs[index], inputs[index], block.x.numel() == 0);
+    grad[index] = matrix_of(grads[index]);
+  }
+  if (block.x.numel() == 0) {
+    return grads;
+  }
+  const auto temporary = [&](bool needed, DType dtype) {
+    return needed ? OptionalTensor(block.allocate_like_x(dtype)) : std::nullopt;
+  };
+  const bool need_grad_a = grad[kX] || grad[kLn1Scale] || grad[kLn1Bias];
+  const bool need_grad_y = need_grad_a || grad[kW1] || grad[kW2] || grad[kBias1];
+  const bool need_skip = options.add_residual && grad[kX];
+
+  // Back through LN2, the residual and dropout2. If a is x, the residual's gradient goes straight into x's, and the
+  // last product adds to it.
+  const bool grad_y_is_grad_out = !options.ln2 && block.y_is_unmasked() && dtype_of(grad_out) == block.dtype;
+  const OptionalTensor grad_y = temporary(need_grad_y && !grad_y_is_grad_out, block.dtype);
+  const OptionalTensor grad_sum =
+      need_skip && block.a_is_x() ? grads[kX] : temporary(need_skip && options.ln2, block.stream_dtype);
+  run(block.x, AddNormGradArgs{matrix_of(grad_out),
+                               block.norm2,
+                               checked_parameter("sum", sum, block.dtype),
+                               {},
+                               block.dropout2,
+                               matrix_of(grad_sum),
+                               matrix_of(grad_y),
+                               grad[kBias2],
+                               grad[kLn2Scale],
+                               grad[kLn2Bias]});
+
+  const OptionalTensor a = grad[kW1] ? block.compute_a() : std::nullopt;
+  const OptionalTensor grad_a = block.a_is_x() ? grads[kX] : temporary(need_grad_a, block.dtype);
+  run(block.x, block.mlp,
+      MlpGrads{matrix_of(grad_y.value_or(grad_out)), matrix_of(grad_a), need_skip && block.a_is_x(), grad[kW1],
+               grad[kW2], grad[kBias1]});
+
+  if (need_grad_a && !block.a_is_x()) {
+    const Matrix skip = need_skip ? matrix_of(grad_sum.value_or(grad_out)) : Matrix{};
+    run(block.x, AddNormGradArgs{matrix_of(grad_a),
+                                 block.norm1,
+                                 options.ln1 ? block.input : Matrix{},
+                                 skip,
+                                 {},
+                                 grad[kX],
+                                 {},
+                                 {},
+                                 grad[kLn1Scale],
+                                 grad[kLn1Bias]});
+  }
+  return grads;
+}
 
 }  // namespace
 
@@ -104,62 +177,15 @@ Grads<kInputCount> backward(const Inputs& in, const OptionalTensor& product, con
   STD_TORCH_CHECK(product, "`product` must be given, got None");
   STD_TORCH_CHECK(sum.has_value() == options.ln2, "`sum` must be given if `ln2` is True, and only then");
   checked_dtype("Grad(out)", grad_out, block.dtype);
-  block.mlp.product = matrix_of(product);
-
-  const OptionalTensor inputs[kInputCount] = {in.x,         in.w1,       in.w2,        in.bias1,   in.bias2,
-                                              in.ln1_scale, in.ln1_bias, in.ln2_scale, in.ln2_bias};
-  std::array<OptionalTensor, kInputCount> grads;
-  Matrix grad[kInputCount];
-  for (int index = 0; index < kInputCount; ++index) {
-    grads[index] = allocate_grad(needs[index], inputs[index], in.x.numel() == 0);
-    grad[index] = matrix_of(grads[index]);
+  const LiveRows live =
+      LiveRows::of(matrix_of(grad_out), 2 * in.w1.numel(), {block.input, matrix_of(product), matrix_of(sum)},
+                   needs[kX] ? block.input : Matrix{});
+  if (!live.skips()) {
+    return std::tuple_cat(dense_backward(block, in, product, sum, grad_out, options, needs));
   }
-  if (in.x.numel() == 0) {
-    return std::tuple_cat(grads);
-  }
-  const auto temporary = [&](bool needed, DType dtype) {
-    return needed ? OptionalTensor(block.allocate_like_x(dtype)) : std::nullopt;
-  };
-  const bool need_grad_a = grad[kX] || grad[kLn1Scale] || grad[kLn1Bias];
-  const bool need_grad_y = need_grad_a || grad[kW1] || grad[kW2] || grad[kBias1];
-  const bool need_skip = options.add_residual && grad[kX];
-
-  // Back through LN2, the residual and dropout2. If a is x, the residual's gradient goes straight into x's, and the
-  // last product adds to it.
-  const bool grad_y_is_grad_out = !options.ln2 && block.y_is_unmasked() && dtype_of(grad_out) == block.dtype;
-  const OptionalTensor grad_y = temporary(need_grad_y && !grad_y_is_grad_out, block.dtype);
-  const OptionalTensor grad_sum =
-      need_skip && block.a_is_x() ? grads[kX] : temporary(need_skip && options.ln2, block.stream_dtype);
-  run(in.x, AddNormGradArgs{matrix_of(grad_out),
-                            block.norm2,
-                            checked_parameter("sum", sum, block.dtype),
-                            {},
-                            block.dropout2,
-                            matrix_of(grad_sum),
-                            matrix_of(grad_y),
-                            grad[kBias2],
-                            grad[kLn2Scale],
-                            grad[kLn2Bias]});
-
-  const OptionalTensor a = grad[kW1] ? block.compute_a() : std::nullopt;
-  const OptionalTensor grad_a = block.a_is_x() ? grads[kX] : temporary(need_grad_a, block.dtype);
-  run(in.x, block.mlp,
-      MlpGrads{matrix_of(grad_y.value_or(grad_out)), matrix_of(grad_a), need_skip && block.a_is_x(), grad[kW1],
-               grad[kW2], grad[kBias1]});
-
-  if (need_grad_a && !block.a_is_x()) {
-    const Matrix skip = need_skip ? matrix_of(grad_sum.value_or(grad_out)) : Matrix{};
-    run(in.x, AddNormGradArgs{matrix_of(grad_a),
-                              block.norm1,
-                              options.ln1 ? block.input : Matrix{},
-                              skip,
-                              {},
-                              grad[kX],
-                              {},
-                              {},
-                              grad[kLn1Scale],
-                              grad[kLn1Bias]});
-  }
+  block.keep(live);
+  auto grads = dense_backward(block, in, live.gather(product), live.gather(sum), live.gather(grad_out), options, needs);
+  grads[kX] = live.spread(grads[kX], in.x);
   return std::tuple_cat(grads);
 }
 

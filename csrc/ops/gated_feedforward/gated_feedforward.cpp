@@ -5,6 +5,7 @@
 //
 // Only `gate` and `up` are kept. Both passes gate the rounded values, so they agree on the side of a kink.
 #include <fusedops/detail/host/arguments.h>
+#include <fusedops/detail/host/live_rows.h>
 #include <fusedops/detail/host/matmul.h>
 #include <fusedops/detail/host/structs.h>
 #include <fusedops/extension.h>
@@ -46,6 +47,12 @@ class Hidden {
             in.seed, {{"dropout_rate", options.rate, upscale(options.rate), shape_.rows, shape_.cols}})[0]) {}
 
   const Matrix& shape() const { return shape_; }
+
+  // The layer of only these rows, each with its own dropout mask.
+  void keep(const LiveRows& live) {
+    shape_.rows = live.size();
+    dropout_.row_indices = live.indices();
+  }
 
   // Room for `rows` rows. The odd cache line keeps rows of a power-of-two length out of each other's cache sets.
   Matrix temporary(int64_t rows) {
@@ -109,13 +116,12 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> forward(const Inputs& in, con
 enum Input { kX, kGateWeight, kUpWeight, kDownWeight, kGateBias, kUpBias, kDownBias, kInputCount };
 using Grads = std::array<OptionalTensor, kInputCount>;
 
-decltype(std::tuple_cat(Grads{})) backward(const Inputs& in, const OptionalTensor& gates, const OptionalTensor& ups,
-                                           const Tensor& grad_out, const Options& options, Needs needs) {
-  STD_TORCH_CHECK(gates && ups, "`gate` and `up` must be given, got None");
-  Hidden layer(in, options);
+// `x` stands in for in.x, of which it may be only some rows.
+Grads dense_backward(Hidden& layer, const Inputs& in, const Tensor& x, const OptionalTensor& gates,
+                     const OptionalTensor& ups, const Tensor& grad_out, Needs needs) {
   const Matrix& shape = layer.shape();
-  const OptionalTensor inputs[kInputCount] = {in.x,         in.gate_weight, in.up_weight, in.down_weight,
-                                              in.gate_bias, in.up_bias,     in.down_bias};
+  const OptionalTensor inputs[kInputCount] = {x,          in.gate_weight, in.up_weight, in.down_weight, in.gate_bias,
+                                              in.up_bias, in.down_bias};
   Grads grads;
   Matrix grad[kInputCount];
   for (int index = 0; index < kInputCount; ++index) {
@@ -123,12 +129,12 @@ decltype(std::tuple_cat(Grads{})) backward(const Inputs& in, const OptionalTenso
     grad[index] = matrix_of(grads[index]);
   }
   if (grad[kDownBias] && shape.rows > 0) {
-    sum_rows(in.x, matrix_of(grad_out), grad[kDownBias]);
+    sum_rows(x, matrix_of(grad_out), grad[kDownBias]);
   }
   const bool sums_hidden_grads = grad[kGateWeight] || grad[kUpWeight] || grad[kGateBias] || grad[kUpBias];
   const bool needs_hidden_grads = sums_hidden_grads || grad[kX];
   if (shape.empty() || !(needs_hidden_grads || grad[kDownWeight])) {
-    return std::tuple_cat(grads);
+    return grads;
   }
 
   // A parameter's gradient in a half type would be rounded once for each chunk.
@@ -150,22 +156,39 @@ decltype(std::tuple_cat(Grads{})) backward(const Inputs& in, const OptionalTenso
       run(gating, current_stream());
     }
     if (grad[kDownWeight]) {
-      matmul(in.x, gating.hidden.transposed(), grad_y, grad[kDownWeight], {first > 0});
+      matmul(x, gating.hidden.transposed(), grad_y, grad[kDownWeight], {first > 0});
     }
     const auto back_through = [&](const Matrix& grad_product, Input weight, Input bias, bool is_second) {
       if (grad[weight]) {
-        matmul(in.x, rows_of(in.x).transposed(), grad_product, grad[weight], {first > 0});
+        matmul(x, rows_of(x).transposed(), grad_product, grad[weight], {first > 0});
       }
       if (grad[bias]) {
-        sum_rows(in.x, grad_product, grad[bias], first > 0);
+        sum_rows(x, grad_product, grad[bias], first > 0);
       }
       if (grad[kX]) {
-        matmul(in.x, grad_product, matrix_of(inputs[weight]).transposed(), rows_of(grads[kX]), {is_second});
+        matmul(x, grad_product, matrix_of(inputs[weight]).transposed(), rows_of(grads[kX]), {is_second});
       }
     };
     back_through(gating.grad, kGateWeight, kGateBias, false);
     back_through(gating.grad_up, kUpWeight, kUpBias, true);
   }
+  return grads;
+}
+
+decltype(std::tuple_cat(Grads{})) backward(const Inputs& in, const OptionalTensor& gates, const OptionalTensor& ups,
+                                           const Tensor& grad_out, const Options& options, Needs needs) {
+  STD_TORCH_CHECK(gates && ups, "`gate` and `up` must be given, got None");
+  Hidden layer(in, options);
+  const Matrix x = matrix_of(in.x);
+  const LiveRows live = LiveRows::of(matrix_of(grad_out), 2 * in.up_weight.numel() + in.down_weight.numel(),
+                                     {x, matrix_of(gates), matrix_of(ups)}, needs[kX] ? x : Matrix{});
+  if (!live.skips()) {
+    return std::tuple_cat(dense_backward(layer, in, in.x, gates, ups, grad_out, needs));
+  }
+  layer.keep(live);
+  Grads grads =
+      dense_backward(layer, in, live.gather(in.x), live.gather(gates), live.gather(ups), live.gather(grad_out), needs);
+  grads[kX] = live.spread(grads[kX], in.x);
   return std::tuple_cat(grads);
 }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include <fusedops/detail/cpu/threads.h>
+#include <fusedops/detail/cpu/zero_rows.h>
 
 namespace fusedops {
 namespace {
@@ -85,6 +86,14 @@ bool any_nonfinite(const Matrix& matrix, const std::vector<int64_t>& rows) {
 }
 
 }  // namespace
+
+int64_t cpu::end_of_live_rows(const Matrix& grad) {
+  int64_t end = grad.rows;
+  while (end > 0 && !has(Sought::kNonzero, grad, end - 1, grad.cols)) {
+    --end;
+  }
+  return end;
+}
 
 bool LiveRows::can_skip() { return true; }
 

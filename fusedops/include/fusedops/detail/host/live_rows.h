@@ -48,6 +48,16 @@ class LiveRows {
 
   OptionalTensor gather(const OptionalTensor& whole) const { return whole ? gather(*whole) : OptionalTensor(); }
 
+  // The reverse of that, into a new tensor with the sizes and the dtype of `model`.
+  OptionalTensor spread(const OptionalTensor& compact, const Tensor& model) const {
+    if (!compact) {
+      return std::nullopt;
+    }
+    const Tensor whole = allocate(model);
+    spread(matrix_of(compact), matrix_of(whole));
+    return whole;
+  }
+
  private:
   LiveRows() = default;
 
