@@ -13,7 +13,7 @@ import torch
 
 from fusedops._forking import no_fork
 from fusedops._linking import link
-from fusedops.build import cuda, missing_return, ninja, toolchain
+from fusedops.build import cuda, missing_return, ninja, toolchain, unknown_functions
 from fusedops.build.errors import MOVE_THE_CACHE, BuildError
 from fusedops.build.progress import Progress
 from fusedops.build.recipe import Recipe
@@ -75,7 +75,7 @@ class Build:
 
         succeeded, log = ninja.run(self._folder, targets, self._environment, self._verbose, report, meanwhile)
         if not succeeded:
-            _fail(self._recipe, log)
+            _fail(self._recipe, unknown_functions.explain(log) or log)
         return log
 
     def _inputs(self, target: str) -> set[Path]:

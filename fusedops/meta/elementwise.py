@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fusedops.meta.declaration import OpMeta
 from fusedops.meta.errors import DeclarationError, choices
-from fusedops.meta.nest import Nest, Pass
+from fusedops.meta.nest import Nest, Pass, Precision
 from fusedops.meta.slots import Slot, parse_slot
 from fusedops.meta.statements import Kernel, Statement
 
@@ -14,6 +14,7 @@ from fusedops.meta.statements import Kernel, Statement
 _DTYPES = ("float64", "float32", "bfloat16", "float16", "acc", "bool", "uint8", "int8", "int16", "int32", "int64")
 _ATTRIBUTE_TYPES = ("bool", "int", "int64_t", "float", "double")
 _ELLIPSIS = "..."
+_NO_SUM = "a step cannot sum into its state, so a Scan has no recurrent product such as h @ w"
 
 
 def is_elementwise(statement: Statement) -> bool:
@@ -28,22 +29,30 @@ def refuse_scan_options(statement: Statement, op: OpMeta) -> None:
         raise DeclarationError('.States, .Reversed, Initial and Final are for an op with .Scan<step>("T")')
 
 
-def parse_elementwise(statement: Statement, op: OpMeta) -> OpMeta:
+def parse_elementwise(statement: Statement, op: OpMeta, plugin_format: int) -> OpMeta:
     """`op` has the statement's slots and attributes, as written."""
     _refuse_options(statement, op)
     states = [parse_slot(value) for value in statement.values("state")]
     time = next(iter(statement.texts("scan")), None)
     inputs = _with_shapes_of_states(op.inputs, states, "initial")
     outputs = _with_shapes_of_states(op.outputs, states, "final")
+    if plugin_format > 3:
+        _refuse_similar_sizes([*inputs, *outputs, *states])
     inputs, outputs = _with_implied_shapes(inputs, outputs)
     _check_slots(inputs, outputs, states)
     if time is not None:
         _check_states(time, inputs, outputs, states)
 
+    precision = _precision(inputs, outputs, states)
+    if plugin_format > 3:
+        inputs, outputs = _with_carried_dtypes(inputs, outputs, states, precision)
+
     reads, writes = _wired(inputs, states), _wired(outputs, states)
     function = statement.kernels[0].signature.partition("(")[0]
     is_reversed = "reversed" in statement.fields
-    nest = Nest(function, len(reads), len(writes), len(states), time, is_reversed, Pass.FORWARD, reads, writes)
+    nest = Nest(
+        function, len(reads), len(writes), len(states), time, is_reversed, Pass.FORWARD, reads, writes, precision
+    )
     op = replace(op, inputs=inputs, outputs=outputs, strided=frozenset(slot.name for slot in inputs), nest=nest)
     for kernel in statement.kernels:
         _check_function(kernel, op, states)
@@ -76,6 +85,18 @@ def _with_shapes_of_states(slots: Sequence[Slot], states: list[Slot], prefix: st
             slot = replace(slot, shape=slot.shape or state.shape, dtype=slot.dtype or state.dtype)
         resolved.append(slot)
     return tuple(resolved)
+
+
+def _refuse_similar_sizes(slots: Sequence[Slot]) -> None:
+    first_spellings: dict[str, tuple[str, str]] = {}
+    for slot in slots:
+        for size in slot.shape.names if slot.shape else ():
+            spelling, owner = first_spellings.setdefault(size.lower(), (size, slot.name))
+            if spelling != size:
+                raise DeclarationError(
+                    f"the sizes {spelling} of `{owner}` and {size} of `{slot.name}` differ only in case, and would be "
+                    "two loops. Spell them alike if they are one size, or else rename one"
+                )
 
 
 def _with_implied_shapes(inputs: Sequence[Slot], outputs: Sequence[Slot]) -> tuple[tuple[Slot, ...], tuple[Slot, ...]]:
@@ -138,7 +159,7 @@ def _check_slots(inputs: Sequence[Slot], outputs: Sequence[Slot], states: list[S
         ):
             raise DeclarationError(
                 f"in the shape {slot.shape.text} of `{slot.name}`, each dimension must be 1, or a name of its own, "
-                "which is a loop"
+                f"which is a loop{f'; {_NO_SUM}' if states and len(set(names)) < len(names) else ''}"
             )
         if unknown := [name for name in _loops([slot]) if name not in _loops(required)]:
             raise DeclarationError(f"`{slot.name}` has the size {unknown[0]}, which no required input has")
@@ -150,19 +171,51 @@ def _check_states(time: str, inputs: Sequence[Slot], outputs: Sequence[Slot], st
         named = choices(name for name in loops if name != _ELLIPSIS)
         raise DeclarationError(f".Scan runs along {time!r}, but the inputs' sizes are {named}")
     wanted = f"[{', '.join(name for name in loops if name != time)}]"
+    caution = f"Each of its elements is a recurrence of its own: {_NO_SUM}"
     if not states:
-        raise DeclarationError(f'a Scan needs a state: add .States({{"h: {wanted}"}})')
+        raise DeclarationError(f'a Scan needs a state: add .States({{"h: {wanted}"}}). {caution}')
     for index, state in enumerate(states):
         if state.name in [other.name for other in (*states[:index], *inputs, *outputs)]:
             raise DeclarationError(
                 f'duplicate name `{state.name}`; a state\'s first and last values are Initial("{state.name}") and '
                 f'Final("{state.name}")'
             )
-        if state.shape is None or {*_loops([state])} != {*loops} - {time} or state.state:
-            raise DeclarationError(f'a state has every size but {time}: write "{state.name}: {wanted}"')
+        if state.shape is None or time in _loops([state]) or state.state:
+            raise DeclarationError(f'a state has every size but {time}: write "{state.name}: {wanted}". {caution}')
+        if lacking := [name for name in loops if name not in (time, *_loops([state]))]:
+            owner = next(slot.name for slot in inputs if lacking[0] in _loops([slot]))
+            raise DeclarationError(
+                f"the state `{state.name}` lacks the size {lacking[0]} of `{owner}`, but {_NO_SUM}. A state has every "
+                f"size but {time}, and each of its elements is a recurrence of its own. For a recurrent product, use "
+                "fusedops.nn.RNN, GRU or LSTM, or write a kernel"
+            )
     for slot in (*inputs, *outputs):
         if slot.state and time in _loops([slot]):
             raise DeclarationError(f"`{slot.name}` is a state at one time, so it cannot have the size {time}")
+
+
+def _precision(inputs: Sequence[Slot], outputs: Sequence[Slot], states: list[Slot]) -> Precision:
+    dtypes = {slot.dtype for slot in (*inputs, *outputs, *states)}
+    integer_states = open_states = 0
+    for index, state in enumerate(states):
+        ends = [slot for slot in (*inputs, *outputs) if slot.state == state.name]
+        integer_states |= ((state.dtype is None or state.is_discrete) and all(end.is_discrete for end in ends)) << index
+        # An initial value that alone gives the outputs their dtype must go on doing so.
+        if any(slot.shares_dtype and not slot.optional and not slot.state for slot in inputs):
+            open_states |= any(slot.state == state.name and slot.shares_dtype for slot in inputs) << index
+    return Precision("float64" in dtypes, bool(dtypes & {"int32", "int64"}), integer_states, open_states)
+
+
+def _with_carried_dtypes(
+    inputs: Sequence[Slot], outputs: Sequence[Slot], states: list[Slot], precision: Precision
+) -> tuple[tuple[Slot, ...], tuple[Slot, ...]]:
+    """A final state keeps the precision that it was carried in, and can start the next call."""
+    opened = [state.name for index, state in enumerate(states) if precision.open_states >> index & 1]
+    carried = "float64" if precision.has_float64 else "acc"
+    return (
+        tuple(replace(slot, dtype="any") if slot.state in opened else slot for slot in inputs),
+        tuple(replace(slot, dtype=carried) if slot.state and slot.shares_dtype else slot for slot in outputs),
+    )
 
 
 def _wired(slots: Sequence[Slot], states: list[Slot]) -> tuple[str | None, ...]:

@@ -5,6 +5,7 @@ include/fusedops/detail/elementwise/passes.h defines the passes.
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 # The first dimension of every tensor of the ops that serve vmap. No author's name has two underscores.
 BATCH = "vmap__"
@@ -19,6 +20,15 @@ class Pass(IntEnum):
     @property
     def derivatives(self) -> int:
         return (0, 1, 1, 2)[self]
+
+
+class Precision(NamedTuple):
+    """What the declared dtypes say of the function's numbers. src/elementwise/arrange.cpp explains each field."""
+
+    has_float64: bool
+    has_long_integers: bool
+    integer_states: int
+    open_states: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class Nest:
     runs: Pass
     reads: tuple[str | None, ...]
     writes: tuple[str | None, ...]
+    precision: Precision
     mapped: bool = False
 
 

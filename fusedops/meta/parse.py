@@ -12,7 +12,7 @@ from fusedops.meta.errors import DeclarationError, choices
 from fusedops.meta.names import RESERVED_OPS, check_name
 from fusedops.meta.signatures import check_signature
 from fusedops.meta.slots import DTYPE_NAMES, Slot, parse_slot
-from fusedops.meta.statements import KINDS, Statement, merge_statements
+from fusedops.meta.statements import KINDS, PLUGIN_FORMAT, Statement, merge_statements
 from fusedops.meta.wiring import wire_attrs, wire_inputs, wire_outputs
 
 AUTOCAST_POLICIES = ("lower", "float32")
@@ -22,8 +22,8 @@ MAX_OUTPUTS = 62
 MAX_ARGUMENTS = 64
 
 
-def parse_library(statements: list[Statement]) -> dict[str, OpMeta]:
-    """The forward ops by name, each holding its grad ops."""
+def parse_library(statements: list[Statement], plugin_format: int = PLUGIN_FORMAT) -> dict[str, OpMeta]:
+    """The forward ops by name, each holding its grad ops, as a library of that format means them."""
     merged = merge_statements(statements)
     for (kind, name), statement in merged.items():
         if (order := KINDS.index(kind)) and (KINDS[order - 1], name) not in merged:
@@ -33,7 +33,7 @@ def parse_library(statements: list[Statement]) -> dict[str, OpMeta]:
                     f"there is no FUSEDOPS_{KINDS[order - 1].upper()}({name}) to differentiate; "
                     f"those declared are {declared}"
                 )
-    return {name: _parse_op(merged, name, None) for kind, name in merged if kind == KINDS[0]}
+    return {name: _parse_op(merged, name, None, plugin_format) for kind, name in merged if kind == KINDS[0]}
 
 
 def require_kernels(statements: list[Statement]) -> None:
@@ -52,7 +52,7 @@ def _check_argument_count(op: OpMeta) -> None:
         )
 
 
-def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMeta | None) -> OpMeta:
+def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMeta | None, plugin_format: int) -> OpMeta:
     order = parent.order + 1 if parent else 0
     statement = merged[KINDS[order], name]
     with statement.blamed():
@@ -60,7 +60,7 @@ def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMet
         refuse_scan_options(statement, op)
         if is_elementwise(statement):
             op = replace(op, autocast=_parse_autocast(statement), kernels=tuple(statement.kernels))
-            op = parse_elementwise(statement, op)
+            op = parse_elementwise(statement, op, plugin_format)
             if (KINDS[1], name) in merged:
                 raise DeclarationError(f"its function gives its derivatives: remove FUSEDOPS_GRAD_OP({name})")
             return with_derived_ops(op)
@@ -70,7 +70,7 @@ def _parse_op(merged: dict[tuple[str, str], Statement], name: str, parent: OpMet
         with statement.blamed(kernel):
             check_signature(op, kernel)
     if any((kind, name) in merged for kind in KINDS[order + 1 :]):
-        return replace(op, grad=_parse_op(merged, name, op))
+        return replace(op, grad=_parse_op(merged, name, op, plugin_format))
     return op
 
 

@@ -11,6 +11,11 @@ KINDS = ("op", "grad_op", "double_grad_op")
 DEVICES = ("cpu", "cuda")
 # What .Map or .Scan attaches for one device, as in include/fusedops/detail/elementwise/host.h.
 ELEMENTWISE_KERNELS = 12
+# 2: the wrapper checks storage, and the library says whether its .cu sources were left out, and which
+# instructions it needs.
+# 3: required, optional and ScalarType attributes, outputs that keep channels_last, and Map and Scan.
+# 4: Map and Scan keep integers exact, and a final state keeps its precision.
+PLUGIN_FORMAT = 4
 
 
 @dataclass(frozen=True)

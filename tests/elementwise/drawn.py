@@ -112,7 +112,7 @@ def _summed(tensor, order, axes):
 
 
 def dtype_of(slot, shared):
-    if slot.dtype == "acc":
+    if slot.dtype == "acc" or "Final" in slot.markers:
         return torch.promote_types(shared, torch.float32)
     return getattr(torch, slot.dtype) if slot.dtype else shared
 

@@ -52,6 +52,25 @@ def test_a_stream_goes_chunk_by_chunk_with_its_gradients(ops, device):
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), inputs) for y in (ours, theirs)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_stream_of_half_types_keeps_its_state(ops, device, dtype):
+    x = torch.ones(400, 2, dtype=dtype, device=device, requires_grad=True)
+    h = start = torch.zeros(2, dtype=dtype, device=device, requires_grad=True)
+    for row in x.split(1):
+        h = ops.average(row, h)
+    whole = ops.average(x, start)
+    assert h.dtype == torch.float32
+    assert h.tolist() == whole.tolist() == pytest.approx([1 - 0.999**400] * 2, rel=1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), (x, start)) for each in (h, whole)), rtol=0, atol=0)
+
+
+def test_autocast_leaves_a_state_alone(ops, device):
+    x, h = torch.ones(1, 2, device=device), torch.full((2,), 0.3001, device=device)
+    with torch.autocast(device.type):
+        ours = ops.average(x, h)
+    torch.testing.assert_close(ours, h + 0.001 * (1 - h))
+
+
 @pytest.mark.cpu_kernels
 def test_a_scan_whose_history_takes_several_segments(ops, device):
     inputs = randn(device, 1, 500, 400), randn(device, 1, 500, 400), randn(device, 400)
@@ -98,3 +117,5 @@ def test_wrong_calls_name_the_argument(ops, device):
         ops.broadcast(x, x, x.cfloat(), K)
     with pytest.raises(RuntimeError, match=r"`initial_h` must have shape \[B, C\]"):
         ops.stream(x[None], x[None], x[0], x)
+    with pytest.raises(RuntimeError, match="`initial_h` must have the dtype of the other inputs, or float32"):
+        ops.average(x, x[0].double())

@@ -27,12 +27,17 @@ MATHS = {
     "comparisons": lambda x, y: weighted_sum(x < y, x <= y, x > y, x >= y, x == y, x != y).to(x.dtype),
     "logic": lambda x, y: weighted_sum(x.logical_and(y), x.logical_or(y), x.logical_not()).to(x.dtype),
     "detach": lambda x, y: x * y.detach(),
-    "sqrt_of_max": lambda x, y: torch.maximum(x, torch.zeros_like(x)).sqrt(),
+    # torch's maximum of -0 and 0 is either, by version and by place in the tensor, and the root's slope has its sign.
+    "sqrt_of_max": lambda x, y: (torch.maximum(x, torch.zeros_like(x)) + 0.0).sqrt(),
+    "round": unary(torch.round),
+    "sign": unary(torch.sign),
+    "softplus": unary(torch.nn.functional.softplus),
+    **dict.fromkeys(("on_attributes", "kinks_on_attributes", "libm_on_attributes")),
     # torch needs a second `where` to keep the untaken side out of the gradient.
     "where": lambda x, y: torch.where(x > 0, torch.where(x > 0, x, 1).log(), -y),
 }
-SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -2.5, 1e-6, math.inf, -math.inf, math.nan)
-CASES = [(name, 0) for name in MATHS if name != "pow_plain"]
+SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -2.5, 1.5, 1e-6, math.inf, -math.inf, math.nan)
+CASES = [(name, 0) for name in MATHS if MATHS[name]]
 CASES += [("pow_plain", exponent) for exponent in (0, 1, 2, 3, 4, -1, -2, 0.5, -0.5, 1.5)]
 
 
@@ -75,12 +80,54 @@ def test_exp_overflows_and_underflows_as_torch_does(ops, device):
     torch.testing.assert_close(both(ops, device, "exp", 0)[0](x, x), x.exp(), rtol=1e-6, atol=0)
 
 
-def test_floor_of_large_numbers(ops, device):
-    x = torch.tensor([2.0**23 - 0.5, 0.5 - 2.0**23, 2.0**23 + 1, -(2.0**24) - 2, 1e30, -1e-30])
-    assert torch.equal(both(ops, device, "floor", 0)[0](x, x), x.floor())
+@pytest.mark.parametrize("name", ["floor", "round"])
+def test_rounding_of_large_numbers(ops, device, name):
+    x = torch.tensor([2.0**23 - 0.5, 0.5 - 2.0**23, 2.0**23 + 1, -(2.0**24) - 2, 1e30, -1e-30, 0.49999997])
+    ours, theirs = both(ops, device, name, 0)
+    assert torch.equal(ours(x, x), theirs(x, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_softplus_far_from_zero(ops, device, dtype):
+    x = torch.tensor([-60, -20, 19.5, 20, 20.5, 100, 1000], dtype=dtype)
+    ours, theirs = (value_and_gradients(each, x, x) for each in both(ops, device, "softplus", 0))
+    torch.testing.assert_close(ours, theirs, rtol=6 * torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_clamp(ops, device, dtype):
+    """The derivatives are torch 2.13's, written out because 2.16 has others at a tie and at NaN."""
+    x, low, high = inputs = torch.tensor(list(itertools.product(SPECIAL, repeat=3)), dtype=dtype).T
+    leaves = [each.to(device).requires_grad_() for each in inputs]
+    out = ops.clip(*leaves)
+    torch.testing.assert_close(out.cpu(), x.clamp(low, high), rtol=0, atol=0, equal_nan=True)
+    ours = torch.stack(torch.autograd.grad(out.sum(), leaves)).cpu()
+    chosen = (low <= x) & (x <= high), (x < low) & (low < high), (x > high) | (high < low)
+    assert torch.equal(ours, torch.stack(chosen).to(dtype))
+    (theirs,) = torch.autograd.grad(torch.clamp(*inputs.requires_grad_()).sum(), inputs)
+    plain = (x != low) & (x != high) & (low != high) & ~inputs.isnan().any(0)
+    assert torch.equal(ours[:, plain], theirs[:, plain])
+
+
+@pytest.mark.parametrize("value", [-2.5, 0.5, 2.5, 3.5])
+def test_functions_on_attributes(ops, device, value):
+    x, a = torch.ones(1, dtype=torch.float64), torch.tensor([value], dtype=torch.float64)
+    density = torch.distributions.Normal(0, 1).log_prob(a).exp()
+    expected = {
+        "on_attributes": lambda n: torch.nn.functional.softplus(a) * a.sigmoid() * n.rsqrt() * a.max(n) * a.min(n),
+        "kinks_on_attributes": lambda n: a.round() * a.sign() * a.clamp(-1, 2) * a,
+        "libm_on_attributes": lambda n: torch.special.ndtr(a) * density * a.exp() * n.log() * a.clamp(1, 9),
+    }
+    for name, function in expected.items():
+        ours = both(ops, device, name, value)[0](x, x)
+        torch.testing.assert_close(ours, function(x * list(MATHS).index(name)), rtol=1e-6, atol=0)
 
 
 def test_a_masked_element_stays_out_of_an_infinite_gradient(ops, device):
     x = torch.tensor([-1.0, 4.0], requires_grad=True)
     both(ops, device, "max", 0)[0](x, torch.zeros(2)).sqrt().sum().backward()
     assert x.grad.tolist() == [0, 0.25]
+
+
+def test_an_authors_function_may_have_the_name_of_a_provided_one(ops, device):
+    assert ops.own_softplus(torch.tensor(0.5, device=device)).item() == 11.5

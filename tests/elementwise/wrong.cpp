@@ -19,7 +19,11 @@ FUSEDOPS_OP(in_place).Inputs({"a", "b"}).Outputs({"y"}).Inplace({{"a", "y"}}).Ma
 FUSEDOPS_OP(reversed).Inputs({"a", "b"}).Outputs({"y"}).Reversed().Map<f>();  // are for an op with .Scan
 FUSEDOPS_OP(no_state).Inputs({"a: [T, N]", "b: [N]"}).Outputs({"y"}).Scan<f>("T");  // add .States({"h: [N]"})
 FUSEDOPS_OP(no_time).Inputs({"b: [T]"}).States({"a: []"}).Outputs({Final("a")}).Scan<f>("t");  // runs along 't'
-FUSEDOPS_OP(small_state).Inputs({"b: [T, N]"}).States({"a: []"}).Outputs({"y"}).Scan<f>("T");  // write "a: [N]"
+FUSEDOPS_OP(bare_state).Inputs({"b: [T, N]"}).States({"a"}).Outputs({"y"}).Scan<f>("T");  // write "a: [N]"
+FUSEDOPS_OP(rnn).Inputs({"x: [T, H]", "w: [H, G]"}).States({"h: [H]"}).Outputs({"y: [T, H]"}).Scan<f>("T");  // `h` lacks the size G of `w`, but a step cannot sum into its state
+FUSEDOPS_OP(square_rnn).Inputs({"x: [T, H]", "w: [H, H]"}).States({"h: [H]"}).Outputs({"y"}).Scan<f>("T");  // a step cannot sum into its state
+FUSEDOPS_OP(lower_case).Inputs({"a: [..., C]", "b: [c]"}).Outputs({"y: [..., C]"}).Map<f>();  // C of `a` and c of `b` differ only in case
+FUSEDOPS_OP(state_case).Inputs({"b: [T, Ch]"}).States({"a: [CH]"}).Outputs({"y"}).Scan<f>("T");  // differ only in case
 FUSEDOPS_OP(lost_state).Inputs({"b: [T]"}).States({"a: []"}).Outputs({"y"}).Scan<f>("T");  // std::tuple(next_a, y)
 FUSEDOPS_OP(typo).Inputs({"b: [T]"}).States({"a: []"}).Outputs({Final("h")}).Scan<f>("T");  // `h` is not a state
 // clang-format on

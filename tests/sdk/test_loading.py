@@ -186,7 +186,7 @@ def test_a_library_that_is_no_plugin(own_cache):
         (lambda content: b"", "not a shared library"),
         (lambda content: b"// some text", "not a shared library"),
         (lambda content: content[: len(content) // 2], "cut short"),
-        (lambda content: content.replace(b"plugin-format=3;", b"plugin-format=9;"), "newer fusedops"),
+        (lambda content: content.replace(b"plugin-format=4;", b"plugin-format=9;"), "newer fusedops"),
         (lambda content: content + b"fusedops-plugin-torch=2.1.0;", r"ties it to torch 2\.1\.0"),
     ],
 )

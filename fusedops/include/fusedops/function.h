@@ -11,6 +11,7 @@
 #endif
 
 #include <fusedops/detail/elementwise/dual.h>
+#include <fusedops/detail/elementwise/plain.h>
 
 #include <tuple>
 
@@ -27,8 +28,15 @@
 
 // Defines the callable object `name`. The `auto` parameters are values of tensors, and those after them are plain.
 // It belongs to its file, so two files of a library may each have a `step`.
+//
+// The body looks for a name among the author's FUSEDOPS_FUNCTIONs first. It alone sees those of plain.h: as if they
+// were global, but for `round`, which must hide the C library's.
 #define FUSEDOPS_FUNCTION(name, ...)                                                           \
   namespace {                                                                                  \
+  namespace fusedops_scope {                                                                   \
+  using namespace ::fusedops::detail::elementwise::plain;                                      \
+  using ::fusedops::detail::elementwise::plain::round;                                         \
+  namespace own {                                                                              \
   struct name##_function {                                                                     \
     static constexpr char kName[] = #name;                                                     \
     static constexpr char kParameters[] = #__VA_ARGS__;                                        \
@@ -36,6 +44,10 @@
   };                                                                                           \
   static_assert(name##_function::kName[0]); /* a use: nvcc ignores maybe_unused on a member */ \
   [[maybe_unused]] FUSEDOPS_DETAIL_ON_DEVICE constexpr name##_function name{};                 \
+  }                                                                                            \
+  }                                                                                            \
+  using fusedops_scope::own::name;                                                             \
+  using fusedops_scope::own::name##_function;                                                  \
   }                                                                                            \
   FUSEDOPS_HOST_DEVICE auto name##_function::operator()(__VA_ARGS__) const
 

@@ -61,6 +61,7 @@ class LoadedOperator:
         self.kernel = kernel
         self.origin: tuple[Path, str] | None = None  # a plugin's file, and its digest
         self.definition: list[Statement] = []  # if it is declared in Python
+        self.in_format_3: KernelOp | None = None  # a Scan with the dtypes that it had then, where those differ
         self._aliases: list[KernelOp] = []
         self.binder = Binder(meta)
         self.build = build
@@ -137,11 +138,11 @@ class LoadedOperator:
         formula = self.kernel.formula
         return formula is not None and (formula.replaces_kernel(values, self.kernel.devices) or is_exporting_to_onnx())
 
-    def run(self, values: list[Any], traced: bool) -> list[Value]:
-        """One value for each output, from the inputs and attributes."""
+    def run(self, values: list[Any], traced: bool, kernel: KernelOp | None = None) -> list[Value]:
+        """One value for each output, from the inputs and attributes. `kernel` may name an alias to run."""
         if self.kernel.formula and self.runs_formula(values):
             return self.kernel.formula.stand_in(values)
-        kernel = self.kernel.for_this_call()
+        kernel = kernel or self.kernel.for_this_call()
         args = kernel.convention.forward_args(values, self.needs, default_shapes=traced and self._has_default_shapes)
         if kernel.mutating:
             return call_in_place(kernel, args)

@@ -9,6 +9,7 @@ import torch
 
 from fusedops import _torch
 from fusedops.runtime.calling import schema
+from fusedops.runtime.stored.released import is_from_format_3
 
 if TYPE_CHECKING:
     from fusedops.runtime.calling.operator import LoadedOperator
@@ -34,7 +35,7 @@ class TorchOpsEntry:
         version = args[-1] if len(args) > len(binder.names) else ""
         if _torch.is_tracing() and version != (current := operator.version()):
             _torch.salt_compile_cache(self.op.name(), current)
-        outputs = operator.run(values, traced=bool(version))
+        outputs = operator.run(values, bool(version), operator.in_format_3 if is_from_format_3(version) else None)
         if _torch.has_dispatch_modes():
             operator.count_flops(values, outputs)
         return operator.public_result(outputs)

@@ -11,6 +11,7 @@ from fusedops.runtime.calling.values import flatten
 from fusedops.runtime.loading.registration import DISPATCH_KEYS, bind_kernels, new_library
 from fusedops.runtime.stored.binary import Binary
 from fusedops.runtime.stored.check_plan import encode_checks
+from fusedops.runtime.stored.released import with_format_3_dtypes
 
 
 def bind_plugin(forward: KernelOp, meta: OpMeta, binary: Binary | None) -> Callable[[], None]:
@@ -28,6 +29,15 @@ def bind_plugin(forward: KernelOp, meta: OpMeta, binary: Binary | None) -> Calla
             binary.unbind(handle)
 
     return unbind
+
+
+def bind_as_format_3(forward: KernelOp, current: KernelOp) -> Callable[[], None]:
+    """For the programs that were stored with such a build of a Scan. Returns a function that undoes it."""
+    library = new_library(forward.op.namespace)
+    for old, new in zip(forward.family(), current.family(), strict=True):
+        for key in DISPATCH_KEYS.values():
+            library.impl(old.op, with_format_3_dtypes(old.meta, new.meta, new.call_below_autograd), key)
+    return lambda: _torch.unregister(library)
 
 
 def add_short_cuts(forward: KernelOp, binary: Binary) -> None:

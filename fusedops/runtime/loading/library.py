@@ -19,6 +19,7 @@ from fusedops.runtime.loading import aliases
 from fusedops.runtime.loading.binding import add_short_cuts, bind_plugin
 from fusedops.runtime.loading.registration import register_kernel_ops
 from fusedops.runtime.stored.binary import Binary, digests_in_format_1, open_binary
+from fusedops.runtime.stored.released import format_mark
 
 _operators: dict[tuple[str, str, str], LoadedOperator] = {}  # by (library name, binary digest, op name)
 _definitions: Counter[tuple[str, str]] = Counter()  # by (library name, op name)
@@ -39,7 +40,7 @@ def read_declarations(binary: Binary, path: Path, only: Iterable[str] | None = N
     if unknown := [name for name in picked if name not in declared]:
         raise ValueError(f"`only` names {choices(map(repr, unknown))}, but the library's ops are {choices(declared)}")
     statements = [statement for statement in binary.statements if statement.name in picked]
-    declarations = parse_library(statements)
+    declarations = parse_library(statements, binary.format)
     # Format 1 does not say whether its .cu sources were left out.
     if binary.format > 1 and not binary.cuda_left_out:
         require_kernels(statements)
@@ -112,4 +113,4 @@ def _register(name: str, binary: Binary, meta: OpMeta) -> LoadedOperator:
     kernel = register_kernel_ops(meta, f"_{name}_{meta.name}_build_{binary.digest}", None)
     bind_plugin(kernel, meta, binary)
     add_short_cuts(kernel, binary)
-    return LoadedOperator(name, kernel, f"{__version__}-{binary.digest}")
+    return LoadedOperator(name, kernel, f"{__version__}-{binary.digest}{format_mark(binary.format)}")

@@ -14,13 +14,8 @@ import torch
 
 from fusedops import _instruction_sets
 from fusedops._linking import link
-from fusedops.meta.statements import read_statements
+from fusedops.meta.statements import PLUGIN_FORMAT, read_statements
 from fusedops.runtime.stored.check_plan import CheckPlan
-
-# 2: the wrapper checks storage, and the library says whether its .cu sources were left out, and which
-# instructions it needs.
-# 3: required, optional and ScalarType attributes, outputs that keep channels_last, and Map and Scan.
-PLUGIN_FORMAT = 3
 
 _by_digest: dict[str, "Binary"] = {}
 _opened_paths: set[Path] = set()

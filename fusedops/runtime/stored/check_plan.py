@@ -68,7 +68,7 @@ def _encode_nest(meta: OpMeta, symbols: list[str]) -> list[int]:
     words += [len(nest.reads), len(nest.writes), len(meta.attrs)]
     for names, slots in ((nest.reads, meta.inputs), (nest.writes, meta.outputs)):
         words += [[slot.name for slot in slots].index(name) if name else _NONE for name in names]
-    return words + [attr.type in ("float", "double") for attr in meta.attrs]
+    return [*words, *(attr.type in ("float", "double") for attr in meta.attrs), *nest.precision]
 
 
 def _slot_kind(slot: Slot) -> int:

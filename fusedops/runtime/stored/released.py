@@ -3,7 +3,12 @@
 import pkgutil
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
+
+import torch
+
+from fusedops.meta import OpMeta
 
 # A pickle names a class or a function by its module. For each module that is gone: where its names are now.
 MOVED = {
@@ -31,3 +36,34 @@ class _MovedModule(types.ModuleType):
 def register_moved_modules() -> None:
     """Unpickling imports `fusedops` before it looks for one of these, and then finds it in `sys.modules`."""
     sys.modules.update({name: _MovedModule(name) for name in MOVED})
+
+
+def format_mark(plugin_format: int) -> str:
+    """A part of the `version` that an exported program holds. Formats up to 3 left none."""
+    return f"-format{plugin_format}" if plugin_format > 3 else ""
+
+
+def is_from_format_3(version: str) -> bool:
+    return bool(version) and "-format" not in version
+
+
+def with_format_3_dtypes(old: OpMeta, new: OpMeta, op: Callable[..., Any]) -> Callable[..., Any]:
+    """`op` as `old` declares it. Up to format 3, a Scan's final states and their derivatives had the shared dtype."""
+
+    def run(*args: Any) -> Any:
+        shared = next(
+            arg.dtype for slot, arg in zip(old.inputs, args, strict=False) if slot.shares_dtype and arg is not None
+        )
+        widened = {"acc": torch.promote_types(shared, torch.float32), "float64": torch.float64}
+        inputs = [
+            arg.to(widened[now.dtype]) if arg is not None and then.shares_dtype and now.dtype in widened else arg
+            for then, now, arg in zip(old.inputs, new.inputs, args, strict=False)
+        ]
+        result = op(*inputs, *args[len(inputs) :])
+        outputs = [
+            output.to(shared) if output is not None and slot.shares_dtype else output
+            for slot, output in zip(old.outputs, result if len(old.outputs) > 1 else [result], strict=True)
+        ]
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    return run

@@ -14,7 +14,7 @@ namespace {
 // torch allows a tensor 64 dimensions.
 constexpr int kMaxLoops = 64;
 
-// What fusedops/runtime/plan.py appends to the plan of a Map or a Scan.
+// What the runtime's plan.py appends to the plan of a Map or a Scan.
 struct Wiring {
   int64_t pass;
   int64_t values;
@@ -27,6 +27,14 @@ struct Wiring {
   int64_t write_count;
   int64_t attribute_count;
   // Then each read's input and each write's output, or kNone, and whether each attribute is a real number.
+};
+
+// What follows those. It comes from the author's declaration, so that every pass computes as the forward does.
+struct Precision {
+  int64_t has_float64;
+  int64_t has_long_integers;  // int32 or int64, which a float cannot hold
+  int64_t integer_states;     // a bit for each state that may be an integer
+  int64_t open_states;        // a bit for each whose initial value has the shared dtype, or that of its final value
 };
 
 [[noreturn]] FUSEDOPS_COLD void refuse(const char* before, const char* name, const char* after) {
@@ -108,10 +116,6 @@ class Loops {
   int64_t sizes_[kMaxLoops];
 };
 
-bool is_floating(Type type) {
-  return type == Type::Float16 || type == Type::Float32 || type == Type::Float64 || type == Type::BFloat16;
-}
-
 // The dtype that the slots without one share.
 Type check_types(const Plan& plan, const View* inputs) {
   Type shared = Type::Float32;
@@ -130,6 +134,35 @@ Type check_types(const Plan& plan, const View* inputs) {
     shared = slot.dtype == kSharedDtype ? type : shared;
   }
   return shared;
+}
+
+// `sources` has each read's input.
+void choose_numbers(const Plan& plan, const View* inputs, const int64_t* sources, const Precision& precision,
+                    Type shared, Nest& nest) {
+  const Type carried = shared == Type::Float64 || precision.has_float64 ? Type::Float64 : Type::Float32;
+  bool has_long_integers = precision.has_long_integers;
+  nest.is_double = carried == Type::Float64;
+  nest.integer_values = nest.integer_results = 0;
+  for (int value = 0; value < nest.values; ++value) {
+    const int64_t source = sources[value];
+    if (source == kNone || inputs[source].rank == kNone) {
+      const int64_t declared = source == kNone ? kAnyDtype : plan.inputs[source].dtype;
+      nest.integer_values |= (value < nest.states || (declared >= 0 && !is_floating(Type(declared)))) << value;
+      continue;
+    }
+    const Type type = inputs[source].type;
+    if ((precision.open_states >> value & 1) && type != shared && type != carried) {
+      refuse("`", plan.inputs[source].name,
+             carried == Type::Float64 ? "` must have the dtype of the other inputs, or float64 as a final state has"
+                                      : "` must have the dtype of the other inputs, or float32 as a final state has");
+    }
+    nest.is_double |= type == Type::Float64;
+    has_long_integers |= type == Type::Int32 || type == Type::Int64;
+    nest.integer_values |= !is_floating(type) << value;
+  }
+  nest.is_double |= has_long_integers;
+  const unsigned states = (1u << nest.states) - 1;
+  nest.integer_values &= ~states | (has_long_integers ? precision.integer_states : 0);
 }
 
 // A tensor's stride along each loop.
@@ -221,6 +254,27 @@ CudaRunner& cuda_runner(const char* name) {
   return (entry != nullptr ? entry : entries = new Entry{name, nullptr, entries})->runner;
 }
 
+// A state stays an integer only if every step leaves it one. A real that goes to an integer tensor is summed first.
+void settle_integers(Nest& nest, IntegerResults integer_results) {
+  const unsigned states = (1u << nest.states) - 1;
+  unsigned results = integer_results(nest.integer_values, nest.attributes);
+  while (const unsigned lost = nest.integer_values & states & ~results) {
+    nest.integer_values &= ~lost;
+    results = integer_results(nest.integer_values, nest.attributes);
+  }
+  for (int value = 0; value < nest.values; ++value) {
+    nest.reads[value].integer = nest.integer_values >> value & 1;
+  }
+  nest.integer_results = nest.integer_values & states;
+  for (int result = 0; nest.pass == Pass::Forward && result < nest.results; ++result) {
+    Operand& write = nest.writes[result];
+    if (result >= nest.states && !is_floating(write.type)) {
+      nest.integer_results |= results & 1u << result;
+    }
+    write.integer = nest.integer_results >> result & 1;
+  }
+}
+
 bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int64_t needs, Allocate allocate,
              Nest& nest) {
   Wiring wiring;
@@ -228,6 +282,8 @@ bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int6
   const int64_t* sources = plan.nest.data() + sizeof(wiring) / sizeof(int64_t);
   const int64_t* targets = sources + wiring.read_count;
   const int64_t* is_real = targets + wiring.write_count;
+  Precision precision;
+  std::memcpy(&precision, is_real + wiring.attribute_count, sizeof(precision));
   nest.name = plan.name;
   nest.pass = static_cast<Pass>(wiring.pass);
   nest.values = wiring.values;
@@ -241,6 +297,7 @@ bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int6
   }
 
   const Type shared = check_types(plan, inputs);
+  choose_numbers(plan, inputs, sources, precision, shared, nest);
   Loops loops(plan, wiring.batch);
   for (size_t index = 0; index < plan.inputs.size(); ++index) {
     loops.add(plan.inputs[index], inputs[index]);
@@ -253,11 +310,10 @@ bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int6
   Placed tensors[kMaxReads + kMaxWrites];
   int count = 0;
   const auto place = [&](Operand& operand, const SlotPlan& slot, const View& view) {
-    nest.is_double |= view.type == Type::Float64;
+    nest.is_double |= view.type == Type::Float64;  // a derivative of an `any` input
     tensors[count].operand = &operand;
     tensors[count++].place(loops, slot, view);
   };
-  nest.is_double = shared == Type::Float64;
   for (int index = 0; index < nest.read_count; ++index) {
     nest.reads[index] = {};
     if (sources[index] != kNone && inputs[sources[index]].rank != kNone) {
@@ -270,8 +326,6 @@ bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int6
       continue;
     }
     const SlotPlan& slot = plan.outputs[targets[index]];
-    // The precision does not depend on which outputs are wanted.
-    nest.is_double |= slot.dtype == static_cast<int64_t>(Type::Float64);
     if (!(needs >> targets[index] & 1) || (slot.like >= 0 && inputs[slot.like].rank == kNone)) {
       continue;
     }

@@ -18,14 +18,15 @@ bool is_summed(const Nest& nest, const Operand& write) {
 template <typename T>
 void add_copies(const T* copies, int64_t copy_count, const Operand& write) {
   constexpr int64_t kChunk = 256;
-  const Mover<T> scatter = Movers<T>::of(write.type).scatter;
+  const bool integer = sizeof(T) == 8 && write.integer;
+  const Mover<T> scatter = Movers<T>::of(write.type, write.integer).scatter;
   cpu::parallel_for(write.count, kSumGrain / copy_count, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin; first < end; first += kChunk) {
       const int64_t count = std::min(kChunk, end - first);
       double sums[kChunk] = {};
       for (int64_t copy = 0; copy < copy_count; ++copy) {
         for (int64_t index = 0; index < count; ++index) {
-          sums[index] += copies[copy * write.count + first + index];
+          sums[index] = add_words<double>(integer, sums[index], copies[copy * write.count + first + index]);
         }
       }
       T rounded[kChunk];
@@ -44,7 +45,7 @@ void run_nest(const Nest& nest, const RowKernel<T>* kernels) {
   for (int index = 0; index < nest.write_count; ++index) {
     const Operand& write = nest.writes[index];
     copies[index] = is_summed(nest, write) ? schedule.copies_of(nest, write) : 0;
-    copies[index] -= copies[index] == 1 && write.type == kTypeOf<T>;
+    copies[index] -= copies[index] == 1 && write.type == type_of_words<T>(write);
     total += copies[index] * write.count;
   }
 

@@ -23,15 +23,15 @@ class Stream {
  public:
   enum class Role { Read, Write, Sum };
 
-  // The tensor of a sum holds T. A sum needs two buffers, and the others one.
+  // The tensor of a sum holds words. A sum needs two buffers, and the others one.
   void open(const Operand& operand, Role role, T* buffer, T* second) {
     operand_ = &operand;
     role_ = role;
     data_ = operand.data;
-    type_ = role == Role::Sum ? kTypeOf<T> : operand.type;
+    type_ = role == Role::Sum ? type_of_words<T>(operand) : operand.type;
     bytes_ = width_of(type_);
-    const Movers<T> movers = Movers<T>::of(type_);
-    mover_ = role == Role::Read ? movers.gather : role == Role::Write ? movers.scatter : accumulate<T>;
+    const Movers<T> movers = Movers<T>::of(type_, operand.integer);
+    mover_ = role == Role::Read ? movers.gather : role == Role::Write ? movers.scatter : movers.accumulate;
     buffer_ = buffer;
     pending_ = second;
     held_ = nullptr;
@@ -50,7 +50,7 @@ class Stream {
       pattern_.add({tile.size[axis], operand_->strides[axis], inside});
     }
     const bool dense = pattern_.rank == 1 && pattern_.runs[0].tensor_stride == 1 && tile.width == tile.pitch;
-    direct_ = dense && type_ == kTypeOf<T> && role_ != Role::Sum && !operand_->carried;
+    direct_ = dense && type_ == type_of_words<T>(*operand_) && role_ != Role::Sum && !operand_->carried;
     const bool one_row = operand_->carried || (role_ == Role::Read && operand_->strides[0] == 0);
     pitch_ = direct_ ? operand_->strides[0] : one_row ? 0 : tile.pitch;
     elements_ = tile.pitch * (one_row ? 1 : tile.size[0]);
@@ -90,7 +90,7 @@ class Stream {
         pattern_.move(mover_, target, bytes_, buffer_);
       }
     } else if (target == held_ && ++terms_ < kLongestSum) {
-      accumulate<T>(reinterpret_cast<char*>(pending_), buffer_, {elements_, 1, 1}, {1, 0, 0});
+      mover_(reinterpret_cast<char*>(pending_), buffer_, {elements_, 1, 1}, {1, 0, 0});
     } else if (operand_->strides[0] != 0) {
       pattern_.move(mover_, target, bytes_, buffer_);
     } else {

@@ -57,6 +57,25 @@ FUSEDOPS_INLINE void each_element(Run inner, Run outer, Visit visit) {
   }
 }
 
+// The same, with loops that the compiler vectorises for dense rows. `Broadcasts` adds one for rows of one element.
+template <bool Broadcasts, typename Visit>
+FUSEDOPS_INLINE void each_in_rows(Run columns, Run rows, Visit visit) {
+  const auto with_stride = [&](auto stride) {
+    for (int64_t row = 0; row < rows.size; ++row) {
+      for (int64_t column = 0; column < columns.size; ++column) {
+        visit(row * rows.tensor_stride + column * stride, row * rows.buffer_stride + column);
+      }
+    }
+  };
+  if (columns.tensor_stride == 1) {
+    with_stride(std::integral_constant<int, 1>());
+  } else if (Broadcasts && columns.tensor_stride == 0) {
+    with_stride(std::integral_constant<int, 0>());
+  } else {
+    each_element(columns, rows, visit);
+  }
+}
+
 // Calls body(vectors), with a constant for rows of one or two vectors: a loop over so few would cost more than they do.
 template <typename T, typename Body>
 FUSEDOPS_INLINE void with_vectors_in(int64_t size, Body body) {
@@ -97,7 +116,12 @@ void gather(char* tensor, T* buffer, Run columns, Run rows) {
       });
     }
   }
-  each_element(columns, rows, [&](int64_t from, int64_t to) { buffer[to] = read_one<T>(source + from); });
+  const auto read = [=](int64_t from, int64_t to) { buffer[to] = read_one<T>(source + from); };
+  if constexpr (kHasVectors<T, S>) {
+    each_element(columns, rows, read);
+  } else {
+    each_in_rows<true>(columns, rows, read);
+  }
 }
 
 // The ends of rows go one element at a time, since a masked store takes some 40 cycles on AMD's cores.
@@ -115,8 +139,11 @@ void scatter(char* tensor, T* buffer, Run columns, Run rows) {
     buffer += whole;
     columns.size -= whole;
   }
-  if (columns.size > 0) {
-    each_element(columns, rows, [&](int64_t to, int64_t from) { write_one(target + to, buffer[from]); });
+  const auto write = [=](int64_t to, int64_t from) { write_one(target + to, buffer[from]); };
+  if constexpr (!kHasVectors<T, S>) {
+    each_in_rows<false>(columns, rows, write);
+  } else if (columns.size > 0) {
+    each_element(columns, rows, write);
   }
 }
 
@@ -212,38 +239,67 @@ void accumulate(char* tensor, T* buffer, Run columns, Run rows) {
   }
 }
 
+// The same three, for words that hold the bits of an int64.
+template <typename S>
+void gather_integers(char* tensor, double* buffer, Run columns, Run rows) {
+  const S* source = reinterpret_cast<const S*>(tensor);
+  each_in_rows<true>(columns, rows,
+                     [=](int64_t from, int64_t to) { buffer[to] = cpu::bit_cast<double>(int64_t{source[from]}); });
+}
+
+template <typename S>
+void scatter_integers(char* tensor, double* buffer, Run columns, Run rows) {
+  S* target = reinterpret_cast<S*>(tensor);
+  each_in_rows<false>(columns, rows, [=](int64_t to, int64_t from) {
+    target[to] = static_cast<S>(cpu::bit_cast<int64_t>(buffer[from]));
+  });
+}
+
+inline void accumulate_integers(char* tensor, double* buffer, Run columns, Run rows) {
+  uint64_t* target = reinterpret_cast<uint64_t*>(tensor);
+  each_in_rows<true>(columns, rows,
+                     [=](int64_t to, int64_t from) { target[to] += cpu::bit_cast<uint64_t>(buffer[from]); });
+}
+
 template <typename T>
 struct Movers {
   Mover<T> gather;
   Mover<T> scatter;
+  Mover<T> accumulate;
 
   template <typename S>
-  static Movers of() {
-    return {elementwise::gather<T, S>, elementwise::scatter<T, S>};
+  static Movers of([[maybe_unused]] bool integer) {
+    if constexpr (sizeof(T) == 8 && std::is_integral_v<S>) {
+      if (integer) {
+        return {gather_integers<S>, scatter_integers<S>, accumulate_integers};
+      }
+    }
+    return {elementwise::gather<T, S>, elementwise::scatter<T, S>, elementwise::accumulate<T>};
   }
 
-  static Movers of(Type type) {
+  // Only a tensor of integers or bools is moved as integers.
+  static Movers of(Type type, bool integer) {
     switch (type) {
       case Type::UInt8:
-        return of<uint8_t>();
+        return of<uint8_t>(integer);
       case Type::Int8:
-        return of<int8_t>();
+        return of<int8_t>(integer);
       case Type::Int16:
-        return of<int16_t>();
+        return of<int16_t>(integer);
       case Type::Int32:
-        return of<int32_t>();
+        return of<int32_t>(integer);
       case Type::Int64:
-        return of<int64_t>();
+        return of<int64_t>(integer);
       case Type::Float16:
-        return of<Float16>();
+        return of<Float16>(integer);
       case Type::Float32:
-        return of<float>();
+        return of<float>(integer);
       case Type::Bool:
-        return of<bool>();
+        return of<bool>(integer);
       case Type::BFloat16:
-        return of<BFloat16>();
+        return of<BFloat16>(integer);
       default:
-        return of<T>();  // a float64 operand makes T double
+        return of<T>(integer);  // a float64 operand makes T double
     }
   }
 };

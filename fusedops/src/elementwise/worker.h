@@ -187,7 +187,7 @@ class Worker {
       turn(reads, nest_.read_count);
       turn(writes, nest_.write_count);
     }
-    kernels_[int(nest_.pass)](reads, writes, tile_.size[0], tile_.pitch, nest_.attributes);
+    kernels_[int(nest_.pass)](reads, writes, tile_.size[0], tile_.pitch, nest_);
     for (int index = 0; index < nest_.write_count; ++index) {
       if (!nest_.writes[index].carried && nest_.writes[index].data != nullptr) {
         writes_[index].write(step);
@@ -226,7 +226,7 @@ class Worker {
       for (int state = 0; state < nest_.states; ++state) {
         writes[state] = {reads[state].data + reads[state].pitch, reads[state].pitch};
       }
-      kernels_[int(Pass::Forward)](reads, writes, tile_.size[0], tile_.pitch, nest_.attributes);
+      kernels_[int(Pass::Forward)](reads, writes, tile_.size[0], tile_.pitch, nest_);
       for (int state = 0; state < nest_.states; ++state) {
         reads[state].data += tile_.size[0] * reads[state].pitch;
       }

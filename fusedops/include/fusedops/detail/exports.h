@@ -6,7 +6,7 @@
 #define FUSEDOPS_EXPORT extern "C" __attribute__((visibility("default"), used)) inline
 
 // The version of this interface, of the fields and of the plan. The loader finds the text before it opens the file.
-FUSEDOPS_EXPORT const char* fusedops_plugin_format() { return "fusedops-plugin-format=3;"; }
+FUSEDOPS_EXPORT const char* fusedops_plugin_format() { return "fusedops-plugin-format=4;"; }
 
 // The name given to fusedops.load or fusedops.build.extension; empty in a library built some other way.
 FUSEDOPS_EXPORT const char* fusedops_plugin_name() {

@@ -56,7 +56,7 @@ struct Dual : Arithmetic<Dual<R, K...>> {
   static FUSEDOPS_HOST_DEVICE Dual constant(const R& value) { return {value, (void(K), Tangent<R>::none())...}; }
 
   static FUSEDOPS_HOST_DEVICE Dual parameter(const R& value, int index) {
-    return {value, (K == index ? Tangent<R>{R(1), true, false} : Tangent<R>::none())...};
+    return {value, (K == index ? Tangent<R>{R(1.0), true, false} : Tangent<R>::none())...};
   }
 
   // The chain rule: f(*this), given f and f' at this value.
@@ -93,6 +93,7 @@ struct Dual : Arithmetic<Dual<R, K...>> {
   friend FUSEDOPS_HOST_DEVICE Dual operator!=(const Dual& a, const Dual& b) { return constant(a.value != b.value); }
   friend FUSEDOPS_HOST_DEVICE Dual detach(const Dual& x) { return constant(detach(x.value)); }
   friend FUSEDOPS_HOST_DEVICE Dual floor(const Dual& x) { return constant(floor(x.value)); }
+  static FUSEDOPS_HOST_DEVICE Dual rounded(const Dual& x) { return constant(round(x.value)); }
 
   friend FUSEDOPS_HOST_DEVICE Dual where(const Dual& condition, const Dual& a, const Dual& b) {
     return {where(condition.value, a.value, b.value), a.by[K].chosen(condition.value, b.by[K])...};
@@ -115,7 +116,16 @@ struct Dual : Arithmetic<Dual<R, K...>> {
     return extreme(max(a.value, b.value), a, a.value < b.value, b, b.value < a.value);
   }
 
-  friend FUSEDOPS_HOST_DEVICE Dual abs(const Dual& x) { return x.through(abs(x.value), (x.value > 0) - (x.value < 0)); }
+  // torch 2.13's rule: x has the whole derivative on a bound too, and a NaN has none.
+  static FUSEDOPS_HOST_DEVICE Dual clamped(const Dual& x, const Dual& low, const Dual& high) {
+    const R of_x = x.value >= low.value && x.value <= high.value;
+    const R of_low = x.value < low.value && low.value < high.value;
+    const R of_high = x.value > high.value || high.value < low.value;
+    return {R::clamped(x.value, low.value, high.value),
+            x.by[K].weighted_by(of_x).plus(low.by[K].weighted_by(of_low)).plus(high.by[K].weighted_by(of_high))...};
+  }
+
+  friend FUSEDOPS_HOST_DEVICE Dual abs(const Dual& x) { return x.through(abs(x.value), sign(x.value)); }
   friend FUSEDOPS_HOST_DEVICE Dual log(const Dual& x) { return x.through(log(x.value), 1 / x.value); }
   friend FUSEDOPS_HOST_DEVICE Dual log1p(const Dual& x) { return x.through(log1p(x.value), 1 / (x.value + 1)); }
   friend FUSEDOPS_HOST_DEVICE Dual sin(const Dual& x) { return x.through(sin(x.value), cos(x.value)); }
@@ -174,7 +184,7 @@ struct Dual : Arithmetic<Dual<R, K...>> {
   template <Plain P>
   friend FUSEDOPS_HOST_DEVICE Dual pow(const Dual& x, P exponent) {
     const double y = exponent;
-    return x.through(pow(x.value, y), y == 0 ? R(0) : y * pow(x.value, y - 1));
+    return x.through(pow(x.value, exponent), y == 0 ? R(0) : y * pow(x.value, y - 1));
   }
 };
 

@@ -30,7 +30,8 @@ struct GridOperand {
   Type type;
   uint16_t summed_axes;    // a bit for each; along these the stride leads to the next box's copy
   uint8_t summed_threads;  // the bits of a thread's index that a write is summed over
-  bool adds;               // several columns reach the same element, which starts as zero
+  bool adds : 1;           // several columns reach the same element, which starts as zero
+  bool integer : 1;        // as in an Operand
   int64_t step;            // from one tile to the next along axis 0
   int64_t strides[kMaxAxes];
 };
@@ -49,7 +50,8 @@ class GridPlan {
   }
 
   GridOperand read(const Operand& operand) const {
-    GridOperand placed = {operand.data + operand.origin * width_of(operand.type), operand.type, 0, 0, false, 0, {}};
+    char* first = operand.data + operand.origin * width_of(operand.type);
+    GridOperand placed = {first, operand.type, 0, 0, false, operand.integer, 0, {}};
     for (int axis = 0; axis < nest_.rank; ++axis) {
       placed.strides[axis] = stride(operand, axis);
     }

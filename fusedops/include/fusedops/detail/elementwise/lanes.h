@@ -16,6 +16,11 @@ template <typename T>
   requires std::is_floating_point_v<T>
 struct Lanes<T> {
   using Element = T;
+  // For wide.h, beside a double.
+  using Signed = int64_t;
+  using Unsigned = uint64_t;
+
+  static FUSEDOPS_HOST_DEVICE T from_integers(Signed value) { return static_cast<T>(value); }
 
   static FUSEDOPS_HOST_DEVICE T splat(T value) { return value; }
 
@@ -27,6 +32,7 @@ struct Lanes<T> {
 
   static FUSEDOPS_HOST_DEVICE T abs(T x) { return ::fabs(x); }
   static FUSEDOPS_HOST_DEVICE T floor(T x) { return ::floor(x); }
+  static FUSEDOPS_HOST_DEVICE T round(T x) { return ::rint(x); }
   static FUSEDOPS_HOST_DEVICE T sqrt(T x) { return ::sqrt(x); }
   static FUSEDOPS_HOST_DEVICE T exp(T x) { return ::exp(x); }
   static FUSEDOPS_HOST_DEVICE T expm1(T x) { return ::expm1(x); }

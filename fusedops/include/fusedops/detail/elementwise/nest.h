@@ -30,6 +30,10 @@ FUSEDOPS_HOST_DEVICE constexpr int width_of(Type type) {
                                                                                   : 1;
 }
 
+constexpr bool is_floating(Type type) {
+  return type == Type::Float16 || type == Type::Float32 || type == Type::Float64 || type == Type::BFloat16;
+}
+
 template <typename T>
 constexpr Type kTypeOf = sizeof(T) == 8 ? Type::Float64 : Type::Float32;
 
@@ -56,10 +60,27 @@ struct Operand {
   char* data;  // null: a read is zero, and a write is not wanted
   Type type;
   bool carried;    // a state or its derivative, which is read before the first step or written after the last
+  bool integer;    // its words hold the bits of an int64: see wide.h
   int64_t count;   // its distinct elements; a write has no gaps between them
   int64_t origin;  // the element at index 0 of every axis, which is not the first where time runs backwards
   int64_t strides[kMaxAxes];
 };
+
+// What an operand's words are, as a tensor's elements.
+template <typename T>
+Type type_of_words(const Operand& operand) {
+  return operand.integer ? Type::Int64 : kTypeOf<T>;
+}
+
+template <typename T>
+FUSEDOPS_HOST_DEVICE T add_words(bool integer, T a, T b) {
+  if constexpr (sizeof(T) == 8) {
+    if (integer) {
+      return __builtin_bit_cast(T, __builtin_bit_cast(uint64_t, a) + __builtin_bit_cast(uint64_t, b));
+    }
+  }
+  return a + b;
+}
 
 // Axis 0 is time, of size 1 in a Map. The others run from the outermost in memory to the innermost: there is at least
 // one, and none is empty.
@@ -67,6 +88,9 @@ struct Nest {
   const char* name;
   Pass pass;
   bool is_double;
+  // A bit for each of the function's values and results whose words are integers.
+  unsigned integer_values;
+  unsigned integer_results;
   int values;
   int results;
   int states;
@@ -110,9 +134,15 @@ FUSEDOPS_PART(elementwise)
 bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int64_t needs, Allocate allocate,
              Nest& nest);
 
+// Given which of a function's values are integers, which of its results are.
+using IntegerResults = unsigned (*)(unsigned integer_values, const Attribute* attributes);
+
+// Decides which words of a nest of doubles hold integers.
+FUSEDOPS_PART(elementwise) void settle_integers(Nest& nest, IntegerResults integer_results);
+
 // Lends memory of the call's device, until the kernel returns.
 using Lend = cpu::FunctionRef<char*(int64_t bytes, bool zeroed)>;
-using CudaRunner = void (*)(const Nest& nest, Lend lend, void* stream);
+using CudaRunner = void (*)(Nest& nest, Lend lend, void* stream);
 
 // Where nvcc's pass over a file leaves the runner of the op `name`, for the host compiler's pass to find.
 FUSEDOPS_PART(elementwise) CudaRunner& cuda_runner(const char* name);
@@ -127,8 +157,7 @@ struct Rows {
 
 // Runs a pass on `count` rows of `width` elements, a multiple of the vector's.
 template <typename T>
-using RowKernel = void (*)(const Rows<T>* reads, const Rows<T>* writes, int64_t count, int64_t width,
-                           const Attribute* attributes);
+using RowKernel = void (*)(const Rows<T>* reads, const Rows<T>* writes, int64_t count, int64_t width, const Nest& nest);
 
 // `kernels` has one for each Pass.
 FUSEDOPS_PART(elementwise) void run_on_cpu(const Nest& nest, const RowKernel<float>* kernels);

@@ -16,6 +16,8 @@ template <typename T, int Reads, int Writes>
 struct GridCall {
   int rank;
   int states;
+  unsigned integer_values;
+  unsigned integer_results;
   int64_t columns;
   int64_t segment;
   T* history;  // [segment + segments, states, threads]: the rows of one segment, then the states before each
@@ -27,6 +29,7 @@ struct GridCall {
 
 template <typename Passes, Pass P, bool IsScan, typename T>
 class Walker {
+  using Number = NumberOf<T>;
   static constexpr int kValues = Passes::kValues;
   static constexpr int kResults = Passes::kResults;
   static constexpr int kReads = Passes::template kReads<P>;
@@ -72,7 +75,7 @@ class Walker {
   __device__ __forceinline__ void run() {
 #pragma unroll
     for (int write = 0; write < kWrites; ++write) {
-      held_[write] = steps_ > 0 ? T(-0.0) : T(0);  // a sum of one term is that term, even -0
+      held_[write] = steps_ > 0 && !writes_integer(write) ? T(-0.0) : T(0);  // a sum of one term is that term, even -0
     }
 #pragma unroll
     for (int read = 0; read < kReads; ++read) {
@@ -99,6 +102,15 @@ class Walker {
  private:
   __device__ __forceinline__ bool is_state(int index) const {
     return IsScan && index >= 0 && index < kMostStates && index < call_.states;
+  }
+
+  __device__ __forceinline__ Number number(int read, T word) const {
+    return Number::of_word(word, Passes::reads_integer(call_.integer_values, read));
+  }
+
+  template <Pass Of = P>
+  __device__ __forceinline__ bool writes_integer(int write) const {
+    return sizeof(T) == 8 && Passes::template writes_integer<Of>(call_.integer_results, write);
   }
 
   // Whether a read takes what the step before left in a write, and which write that is. See Nest::carried_from.
@@ -148,18 +160,18 @@ class Walker {
     for (int turn = 0; turn < kSteps; ++turn) {
       const int step = kWalksBack ? kSteps - 1 - turn : turn;
       if (step < count) {
-        Real<T> x[kReads];
-        Real<T> y[kWrites];
+        Number x[kReads];
+        Number y[kWrites];
 #pragma unroll
         for (int read = 0; read < kReads; ++read) {
-          x[read] = is_carried(read) ? held_[carrier(read)] : in[read][step];
+          x[read] = number(read, is_carried(read) ? held_[carrier(read)] : in[read][step]);
         }
         Passes::template run<P>(x, y, call_.attributes);
 #pragma unroll
         for (int write = 0; write < kWrites; ++write) {
-          out[write][step] = y[write].lanes;
-          held_[write] =
-              is_state(kWalksBack ? write : write % kResults) ? y[write].lanes : held_[write] + y[write].lanes;
+          const T word = out[write][step] = y[write].word(writes_integer(write));
+          const bool replaces = is_state(kWalksBack ? write : write % kResults);
+          held_[write] = replaces ? word : add_words(writes_integer(write), held_[write], word);
         }
       }
     }
@@ -183,19 +195,20 @@ class Walker {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step < count_from(first)) {
-        Real<T> x[kValues];
-        Real<T> y[kResults];
+        Number x[kValues];
+        Number y[kResults];
 #pragma unroll
         for (int read = 0; read < kValues; ++read) {
-          x[read] = is_state(read) ? states[read % kMostStates] : in[read][step];
+          const T word = is_state(read) ? states[read % kMostStates] : in[read][step];
+          x[read] = number(read, word);
           if (is_state(read) && row >= 0) {
-            history(row + step, read) = x[read].lanes;
+            history(row + step, read) = word;
           }
         }
         Passes::template run<Pass::Forward>(x, y, call_.attributes);
 #pragma unroll
         for (int state = 0; state < kMostStates; ++state) {
-          states[state] = y[state].lanes;
+          states[state] = y[state].word(writes_integer<Pass::Forward>(state));
         }
       }
     }
@@ -257,6 +270,8 @@ void launch_pass(const Nest& nest, Lend lend, void* stream) {
   typename Kernel::Call call = {};
   call.rank = nest.rank;
   call.states = nest.states;
+  call.integer_values = nest.integer_values;
+  call.integer_results = nest.integer_results;
   call.columns = plan.columns;
   std::copy_n(plan.axes, nest.rank, call.axes);
   std::copy_n(nest.attributes, Passes::kAttributes, call.attributes);
@@ -274,7 +289,7 @@ void launch_pass(const Nest& nest, Lend lend, void* stream) {
     const bool adds = plan.write(write).adds;
     if (write.data != nullptr && (adds || plan.copies_of(write) > 1)) {
       write.data = copies[index] = lend(plan.copies_of(write) * write.count * sizeof(T), adds);
-      write.type = kTypeOf<T>;
+      write.type = type_of_words<T>(write);
     }
     call.writes[index] = plan.write(write);
   }
@@ -286,7 +301,7 @@ void launch_pass(const Nest& nest, Lend lend, void* stream) {
       const int bits = write.count < kManySums && plan.copies_of(write) >= cuda::kWarpSize ? kWarpBits : 0;
       cuda::launch({nest.name, {ceil_div(write.count << bits, kBlockThreads)}, kBlockThreads, 0, stream},
                    add_copies_kernel<T>, reinterpret_cast<const T*>(copies[index]), plan.copies_of(write), write.count,
-                   bits, write.data, write.type);
+                   bits, write.data, write.type, write.integer);
     }
   }
 }
@@ -305,8 +320,13 @@ void run_on_cuda_in(const Nest& nest, Lend lend, void* stream) {
 }
 
 template <typename Passes, bool IsScan>
-void run_on_cuda(const Nest& nest, Lend lend, void* stream) {
-  (nest.is_double ? run_on_cuda_in<Passes, IsScan, double> : run_on_cuda_in<Passes, IsScan, float>)(nest, lend, stream);
+void run_on_cuda(Nest& nest, Lend lend, void* stream) {
+  if (nest.is_double) {
+    settle_integers(nest, Passes::template integer_results<double>);
+    run_on_cuda_in<Passes, IsScan, double>(nest, lend, stream);
+  } else {
+    run_on_cuda_in<Passes, IsScan, float>(nest, lend, stream);
+  }
 }
 
 }  // namespace fusedops::detail::elementwise

@@ -12,6 +12,7 @@
 #pragma once
 
 #include <fusedops/detail/elementwise/nest.h>
+#include <fusedops/detail/elementwise/wide.h>
 #include <fusedops/function.h>
 
 namespace fusedops::detail::elementwise {
@@ -68,6 +69,25 @@ struct Passes<Function, std::integer_sequence<int, K...>, std::integer_sequence<
                                  : P == Pass::Tangent  ? 2 * kResults
                                                        : 2 * (kValues + kResults);
 
+  // Only values and results can be integers, and no derivative. The bits are a Nest's.
+  static FUSEDOPS_HOST_DEVICE bool reads_integer(unsigned bits, int read) {
+    return read < kValues && (bits >> read & 1);
+  }
+
+  template <Pass P>
+  static FUSEDOPS_HOST_DEVICE bool writes_integer(unsigned bits, int write) {
+    return (P == Pass::Forward || P == Pass::Tangent) && write < kResults && (bits >> write & 1);
+  }
+
+  // An IntegerResults. It runs the function on zeros, of which the compiler keeps only the flags.
+  template <typename V>
+  [[gnu::flatten]] static unsigned integer_results(unsigned integer_values, const Attribute* attributes) {
+    const Wide<V> in[] = {Wide<V>::of_word(V{}, reads_integer(integer_values, K))...};
+    Wide<V> out[kResults];
+    run<Pass::Forward>(in, out, attributes);
+    return ((unsigned{out[M].is_integer} << M) | ...);
+  }
+
   template <typename R>
   static FUSEDOPS_HOST_DEVICE R term(const R& weight, const Tangent<R>& partial) {
     const R product = partial.weighted_by(weight).slope;
@@ -98,26 +118,27 @@ struct Passes<Function, std::integer_sequence<int, K...>, std::integer_sequence<
     return {y.value.value, Tangent<R>{y.by[K].slope.value, y.by[K].live, y.by[K].selected}...};
   }
 
+  // No number here is const: gcc would keep a large one in memory, and lose sight of its flags.
   template <Pass P, typename R>
   static FUSEDOPS_HOST_DEVICE void run(const R* in, R* out, [[maybe_unused]] const Attribute* attributes) {
     using First = Dual<R, K...>;
     if constexpr (P == Pass::Forward) {
-      const auto result = Function()(R(in[K])..., attributes[A]...);
+      auto result = Function()(R(in[K])..., attributes[A]...);
       ((out[M] = item<R, M>(result)), ...);
     } else if constexpr (P == Pass::Second) {
       using Directed = Dual<R, 0>;
       using Both = Dual<Directed, K...>;
       const R* v = in + kValues + kResults;
-      const auto result = Function()(Both::parameter(Directed(in[K], {v[K], true, true}), K)..., attributes[A]...);
-      const First directed[] = {along(item<Both, M>(result))...};
+      auto result = Function()(Both::parameter(Directed(in[K], {v[K], true, true}), K)..., attributes[A]...);
+      First directed[] = {along(item<Both, M>(result))...};
       ((out[K] = pulled<K>(directed, in + kValues)), ...);
       ((out[kValues + M] = directed[M].value), ...);
       ((out[kValues + kResults + M] = pushed(directed[M], v + kValues)), ...);
-      const First y[] = {undirected(item<Both, M>(result))...};
+      First y[] = {undirected(item<Both, M>(result))...};
       ((out[kValues + 2 * kResults + K] = pulled<K>(y, in + kValues)), ...);
     } else {
-      const auto result = Function()(First::parameter(in[K], K)..., attributes[A]...);
-      const First y[] = {item<First, M>(result)...};
+      auto result = Function()(First::parameter(in[K], K)..., attributes[A]...);
+      First y[] = {item<First, M>(result)...};
       if constexpr (P == Pass::Backward) {
         ((out[K] = pulled<K>(y, in + kValues)), ...);
       } else {

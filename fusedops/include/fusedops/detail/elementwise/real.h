@@ -12,6 +12,9 @@ namespace fusedops::detail::elementwise {
 template <typename P>
 concept Plain = std::is_arithmetic_v<P>;
 
+// Above it, torch's softplus is the identity.
+constexpr double kSoftplusThreshold = 20;
+
 // What follows from the primitives of the number N.
 template <typename N>
 struct Arithmetic {
@@ -62,6 +65,67 @@ struct Arithmetic {
   friend FUSEDOPS_HOST_DEVICE N& operator-=(N& a, const N& b) { return a = a - b; }
   friend FUSEDOPS_HOST_DEVICE N& operator*=(N& a, const N& b) { return a = a * b; }
   friend FUSEDOPS_HOST_DEVICE N& operator/=(N& a, const N& b) { return a = a / b; }
+
+  // The rest take this base class, which is a worse match than N: an author's own template of the same name wins.
+  friend FUSEDOPS_HOST_DEVICE N round(const Arithmetic& x) { return N::rounded(x.self()); }
+  friend FUSEDOPS_HOST_DEVICE N sign(const Arithmetic& x) { return (x.self() > 0) - (x.self() < 0); }
+
+  friend FUSEDOPS_HOST_DEVICE N clamp(const Arithmetic& x, const N& low, const N& high) {
+    return N::clamped(x.self(), low, high);
+  }
+
+  template <Plain P>
+  friend FUSEDOPS_HOST_DEVICE N clamp(P x, const N& low, const N& high) {
+    return N::clamped(x, low, high);
+  }
+
+  friend FUSEDOPS_HOST_DEVICE N softplus(const Arithmetic& x) {
+    return where(x.self() > kSoftplusThreshold, x.self(), log1p(exp(x.self())));
+  }
+
+  // Otherwise the compiler would pick the C library's, and report the conversion to double.
+#define FUSEDOPS_DETAIL_NOT_PROVIDED(name) \
+  template <typename... Rest>              \
+  friend N name(const Arithmetic&, const Rest&...) = delete;
+  FUSEDOPS_DETAIL_NOT_PROVIDED(acos)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(acosh)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(asin)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(asinh)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(atan)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(atan2)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(atanh)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(cbrt)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(ceil)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(copysign)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(cosh)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(erfc)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(exp10)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(exp2)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(fabs)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(fma)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(fmax)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(fmin)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(fmod)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(hypot)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(isfinite)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(isinf)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(isnan)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(lgamma)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(log10)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(log2)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(nearbyint)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(remainder)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(rint)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(signbit)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(sinh)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(tan)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(tgamma)
+  FUSEDOPS_DETAIL_NOT_PROVIDED(trunc)
+#undef FUSEDOPS_DETAIL_NOT_PROVIDED
+
+  static FUSEDOPS_HOST_DEVICE N clamped(const N& x, const N& low, const N& high) { return min(max(x, low), high); }
+
+  FUSEDOPS_HOST_DEVICE const N& self() const { return static_cast<const N&>(*this); }
 };
 
 // Selections on a float, a double or a vector X. nvcc cannot compile them as generic lambdas in Real's friends.
@@ -97,6 +161,12 @@ struct Real : Arithmetic<Real<V, L>> {
     real.lanes = lanes;
     return real;
   }
+
+  // The loops move words, each a V. Only those of wide.h can hold integers.
+  static FUSEDOPS_HOST_DEVICE Real of_word(const V& word, bool) { return of(word); }
+  FUSEDOPS_HOST_DEVICE V word(bool) const { return lanes; }
+
+  static FUSEDOPS_HOST_DEVICE Real rounded(const Real& x) { return of(L::round(x.lanes)); }
 
 #define FUSEDOPS_DETAIL_BINARY(name, Selection)                         \
   friend FUSEDOPS_HOST_DEVICE Real name(const Real& a, const Real& b) { \

@@ -35,9 +35,26 @@ __device__ __forceinline__ void with_elements(char* data, Type type, Body body) 
   }
 }
 
+template <typename T, typename S>
+__device__ __forceinline__ T word_of(S element, bool integer) {
+  if constexpr (kIsHalf<S>) {
+    return cuda::widen(element);
+  } else if constexpr (sizeof(T) == 8 && std::is_integral_v<S>) {
+    return integer ? __builtin_bit_cast(T, int64_t{element}) : static_cast<T>(element);
+  } else {
+    return static_cast<T>(element);
+  }
+}
+
 // Rounds as Tensor.to does.
 template <typename S, typename T>
-__device__ __forceinline__ void write_one(S* target, T value) {
+__device__ __forceinline__ void write_one(S* target, T value, bool integer) {
+  if constexpr (sizeof(T) == 8 && std::is_integral_v<S>) {
+    if (integer) {
+      *target = static_cast<S>(__builtin_bit_cast(int64_t, value));
+      return;
+    }
+  }
   if constexpr (kIsHalf<S>) {
     *target = cuda::narrow<S>(static_cast<float>(value));
   } else if constexpr (std::is_integral_v<S> && !std::is_same_v<S, bool>) {
@@ -62,23 +79,20 @@ __device__ __forceinline__ void fetch(const GridOperand& read, int64_t at, int c
     }
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
-      if constexpr (kIsHalf<S>) {
-        values[step] = cuda::widen(stored[step]);
-      } else {
-        values[step] = static_cast<T>(stored[step]);
-      }
+      values[step] = word_of<T>(stored[step], read.integer);
     }
   });
 }
 
 // Over the threads whose indices differ only in the bits of `threads`. The one without those bits gets the sums.
 template <typename T, int Steps>
-__device__ __forceinline__ void sum_over(unsigned threads, T (&values)[Steps]) {
+__device__ __forceinline__ void sum_over(unsigned threads, bool integer, T (&values)[Steps]) {
 #pragma unroll 1
   for (unsigned lanes = threads % cuda::kWarpSize; lanes != 0; lanes &= lanes - 1) {
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
-      values[step] += __shfl_xor_sync(cuda::kAllLanes, values[step], lanes & (0 - lanes));
+      const T other = __shfl_xor_sync(cuda::kAllLanes, values[step], lanes & (0 - lanes));
+      values[step] = add_words(integer, values[step], other);
     }
   }
   const unsigned warps = threads / cuda::kWarpSize * cuda::kWarpSize;
@@ -95,7 +109,7 @@ __device__ __forceinline__ void sum_over(unsigned threads, T (&values)[Steps]) {
   for (unsigned other = threadIdx.x & threads ? 0 : warps; other != 0; other = (other - 1) & warps) {
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
-      values[step] += shared[step * kBlockThreads + other];
+      values[step] = add_words(integer, values[step], shared[step * kBlockThreads + other]);
     }
   }
   __syncthreads();
@@ -104,21 +118,21 @@ __device__ __forceinline__ void sum_over(unsigned threads, T (&values)[Steps]) {
 // The whole block calls it, with zeros past each thread's `count`. An element of a copy only ever has one thread.
 template <typename T, int Steps>
 __device__ __forceinline__ void emit(const GridOperand& write, int64_t at, int count, T (&values)[Steps]) {
-  sum_over(write.summed_threads, values);
+  sum_over(write.summed_threads, write.integer, values);
   count = threadIdx.x & write.summed_threads ? 0 : count;
   if (write.adds) {
     T earlier[Steps];
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
       earlier[step] = step < count ? reinterpret_cast<const T*>(write.data)[at + step * write.step] : T(0);
-      values[step] += earlier[step];
+      values[step] = add_words(write.integer, values[step], earlier[step]);
     }
   }
   with_elements<T>(write.data, write.type, [&](auto* elements) {
 #pragma unroll
     for (int step = 0; step < Steps; ++step) {
       if (step < count) {
-        write_one(elements + at + step * write.step, values[step]);
+        write_one(elements + at + step * write.step, values[step], write.integer);
       }
     }
   });
@@ -126,17 +140,17 @@ __device__ __forceinline__ void emit(const GridOperand& write, int64_t at, int c
 
 // target[i] = the sum of copies[:, i], by 2^bits neighbouring threads.
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads)
-    add_copies_kernel(const T* copies, int64_t copy_count, int64_t count, int bits, char* target, Type type) {
+__global__ void __launch_bounds__(kBlockThreads) add_copies_kernel(const T* copies, int64_t copy_count, int64_t count,
+                                                                   int bits, char* target, Type type, bool integer) {
   const int64_t element = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) >> bits;
   const unsigned threads = (1u << bits) - 1;
   T sum[1] = {};
   for (int64_t copy = threadIdx.x & threads; element < count && copy < copy_count; copy += threads + 1) {
-    sum[0] += copies[copy * count + element];
+    sum[0] = add_words(integer, sum[0], copies[copy * count + element]);
   }
-  sum_over(threads, sum);
+  sum_over(threads, integer, sum);
   if (element < count && (threadIdx.x & threads) == 0) {
-    with_elements<T>(target, type, [&](auto* elements) { write_one(elements + element, sum[0]); });
+    with_elements<T>(target, type, [&](auto* elements) { write_one(elements + element, sum[0], integer); });
   }
 }
 

@@ -62,15 +62,20 @@ FUSEDOPS_DETAIL_MVEC(erf, 35, "v_")
 
 }  // namespace mvec
 
-// Adding 2^(mantissa bits) rounds to an integer, and anything larger is one already.
+// Adding 2^(mantissa bits) rounds to an integer, a tie to the even one, and anything larger is one already.
 template <typename V>
-FUSEDOPS_INLINE V vector_floor(V x) {
+FUSEDOPS_INLINE V vector_round(V x) {
   using T = cpu::Element<V>;
   constexpr T kWhole = sizeof(T) == 4 ? 0x1p23 : 0x1p52;
   const V magnitude = (cpu::abs(x) + kWhole) - kWhole;
   const V nearest = x < T(0) ? -magnitude : magnitude;
-  const V below = nearest > x ? nearest - T(1) : nearest;
-  return (cpu::abs(x) < kWhole) & (x != T(0)) ? below : x;
+  return (cpu::abs(x) < kWhole) & (x != T(0)) ? nearest : x;
+}
+
+template <typename V>
+FUSEDOPS_INLINE V vector_floor(V x) {
+  const V nearest = vector_round(x);
+  return nearest > x ? nearest - cpu::Element<V>(1) : nearest;
 }
 
 template <typename V>
@@ -78,6 +83,10 @@ template <typename V>
 struct Lanes<V> {
   using Element = cpu::Element<V>;
   using Part = cpu::Vec<Element>;
+  using Signed = cpu::Vec<int64_t>;
+  using Unsigned = cpu::Vec<uint64_t>;
+
+  static FUSEDOPS_INLINE V from_integers(Signed values) { return __builtin_convertvector(values, V); }
 
   static FUSEDOPS_INLINE V splat(Element value) {
     return each([=](Part) { return cpu::broadcast(value); }, V{});
@@ -93,6 +102,9 @@ struct Lanes<V> {
   }
   static FUSEDOPS_INLINE V floor(V x) {
     return each([](Part v) { return vector_floor(v); }, x);
+  }
+  static FUSEDOPS_INLINE V round(V x) {
+    return each([](Part v) { return vector_round(v); }, x);
   }
   static FUSEDOPS_INLINE V sqrt(V x) {
     return each([](Part v) { return cpu::sqrt(v); }, x);
