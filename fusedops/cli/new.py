@@ -7,7 +7,7 @@ from string import Template
 
 from fusedops.build.recipe import check_library_name
 from fusedops.meta.names import RESERVED_OPS, check_name
-from fusedops.runtime.calling.public_op import check_free
+from fusedops.runtime.loading.public_op import check_free
 
 TEMPLATE = Path(__file__).parent / "template"
 # The package would hide a module that it needs, or clash with a file beside it.

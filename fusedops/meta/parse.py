@@ -18,7 +18,7 @@ from fusedops.meta.wiring import wire_attrs, wire_inputs, wire_outputs
 AUTOCAST_POLICIES = ("lower", "float32")
 # `needs` travels as the bits of one integer. A list counts as one output.
 MAX_OUTPUTS = 62
-# The most that torch's dispatcher takes. runtime/schema.py lists those that the runtime adds.
+# The most that torch's dispatcher takes. runtime/calling/schema.py lists those that the runtime adds.
 MAX_ARGUMENTS = 64
 
 

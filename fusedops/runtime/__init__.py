@@ -1,4 +1,4 @@
 """Makes torch operators out of a library and its declarations.
 
-Each group imports only those before it: calling, autograd, stored, loading.
+Each group imports only those before it: stored, calling, autograd, loading.
 """

@@ -71,7 +71,8 @@ class TestCpu:
         torch.testing.assert_close(kit.linear_silu(*arguments), expected.to(dtype))
 
     def test_a_product_names_shapes_that_do_not_fit(self, kit):
-        with pytest.raises(ValueError, match=r"cannot multiply \[2, 3\] by \[2, 3\]"):
+        # What std::invalid_argument becomes is torch's choice, and in 2.16 it is a RuntimeError.
+        with pytest.raises((ValueError, RuntimeError), match=r"cannot multiply \[2, 3\] by \[2, 3\]"):
             kit.misshapen_product(torch.ones(6))
 
     def test_threads_share_a_sum_that_float16_could_not_keep(self, kit):

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from fusedops.runtime.autograd.backward import NO_NOTES, Backward
-from fusedops.runtime.autograd.forward_mode import Point, transposed
+from fusedops.runtime.autograd.forward_mode import transposed
 from fusedops.runtime.calling.formula import Formula
-from fusedops.runtime.calling.kernel_op import KernelOp
+from fusedops.runtime.calling.kernel_op import KernelOp, Point
 from fusedops.runtime.calling.rule import Rule
 from fusedops.runtime.calling.values import as_result
 

@@ -10,7 +10,7 @@ The outputs' values are the kernel's in every case.
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,17 +20,9 @@ from fusedops import _torch
 from fusedops.meta.declaration import grad_name
 from fusedops.runtime.calling.differentiate import Function, jvp, vjp
 from fusedops.runtime.calling.formula import Formula
-from fusedops.runtime.calling.kernel_op import KernelOp
+from fusedops.runtime.calling.kernel_op import KernelOp, Point
 from fusedops.runtime.calling.rule import Rule, Summary
 from fusedops.runtime.calling.values import Value, flatten, is_differentiable, map_tensors, spread, tensors_of
-
-
-class Point(NamedTuple):
-    """A call of the op. An output that was not needed is None."""
-
-    inputs: list[Value]
-    attrs: Sequence[Any]
-    outputs: list[Value]
 
 
 class Level(enum.Enum):

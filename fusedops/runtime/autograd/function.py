@@ -25,7 +25,7 @@ from fusedops.runtime.autograd import forward_mode
 from fusedops.runtime.autograd.backward import NO_NOTES, Backward, zeros_later
 from fusedops.runtime.calling.convention import RuleBehind
 from fusedops.runtime.calling.differentiate import vjp
-from fusedops.runtime.calling.kernel_op import KernelOp
+from fusedops.runtime.calling.kernel_op import KernelOp, Point, ShortWay
 from fusedops.runtime.calling.values import Structure, as_result, flatten, map_tensors, spread, unflatten
 
 
@@ -144,7 +144,7 @@ def _general_function(kernel: KernelOp, way_back: Backward) -> Callable[..., Any
             outputs, found = by_output(primals[count:], ctx.output_structure), None
             if ctx.input_structure is not None:
                 inputs, input_tangents = (unflatten(flat, ctx.input_structure) for flat in (primals, tangents))
-                point = forward_mode.Point(inputs, ctx.attrs, outputs)
+                point = Point(inputs, ctx.attrs, outputs)
                 found = forward_mode.of_op(kernel, point, input_tangents, level)
             if found is None and ctx.rule:
                 found = forward_mode.of_rule(kernel, ctx.rule.function, primals[own:count], tangents[own:], level)
@@ -197,6 +197,11 @@ class AutogradKernel:
         if recorder is None or recorder.rule is not kernel.rule:
             recorder = self._recorders[with_grad_kernel] = Recorder(kernel, kernel.grad if with_grad_kernel else None)
         return recorder
+
+    def short_way(self) -> ShortWay | None:
+        """None if the backward depends on the call's device."""
+        recorder = self.recorder()
+        return None if self.without_grad_kernel else ShortWay(recorder.apply_short, recorder.kept_outputs)
 
     def from_dispatcher(self, keys: Any, *args: Any) -> Any:
         proceed = partial(self.kernel.op.redispatch, keys & AFTER_AUTOGRAD)

@@ -5,7 +5,7 @@ a call with anything unusual about it, or with types that it has not yet seen pa
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, dtype, is_grad_enabled
 from torch.nn import Parameter
@@ -17,27 +17,27 @@ from fusedops._torch import (
     is_transform_wrapper,
     this_thread,
 )
+from fusedops.runtime.calling.arguments import Binder
+from fusedops.runtime.calling.kernel_op import KernelOp
 from fusedops.runtime.calling.values import picker
 
-if TYPE_CHECKING:
-    from fusedops.runtime.calling.operator import LoadedOperator
+Caller = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _PLAIN_TYPES = frozenset([Tensor, Parameter, type(None), bool, int, float, str, dtype])
 
 
-def eager_caller(operator: "LoadedOperator") -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-    """Does what `operator.call` does, for as long as the operator's rule and formula stay as they are."""
-    kernel, binder, meta = operator.kernel, operator.binder, operator.meta
-    if kernel.has_lists or kernel.mutating or kernel.autograd.without_grad_kernel or any(a.is_list for a in meta.attrs):
-        return operator.call
+def eager_caller(kernel: KernelOp, binder: Binder, visible: list[int], general_call: Caller) -> Caller:
+    """Does what `general_call` does, for as long as the operator's rule and formula stay as they are."""
+    meta, short_way = kernel.meta, kernel.short_way_to_record()
+    if not short_way or kernel.has_lists or kernel.mutating or any(attr.is_list for attr in meta.attrs):
+        return general_call
 
     count, input_count, formula = len(binder.names), len(meta.inputs), kernel.formula
     arrange, integer_limits = binder.arrange, binder.integer_limits
-    recorder = kernel.autograd.recorder()
-    apply = recorder.apply_short
-    tail = kernel.convention.forward_tail(operator.needs)
-    recorded_tail = kernel.convention.forward_tail(operator.needs | recorder.kept_outputs)
-    visible = operator.visible
+    apply, kept_outputs = short_way
+    needs = sum(1 << index for index in visible)
+    tail = kernel.convention.forward_tail(needs)
+    recorded_tail = kernel.convention.forward_tail(needs | kept_outputs)
     returns_all = len(visible) == len(meta.outputs)
     pick_visible = picker(visible)
     # From the types of a call's arguments to the positions of those that torch.func might have wrapped.
@@ -50,20 +50,20 @@ def eager_caller(operator: "LoadedOperator") -> Callable[[tuple[Any, ...], dict[
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_intercepted():
-            return operator.call(args, kwargs)
+            return general_call(args, kwargs)
         values = arrange(args, kwargs) if kwargs or len(args) != count else args
         tensors_at = accepted.get(tuple(map(type, values)))
         if tensors_at is None:
             accept(values)
-            return operator.call(args, kwargs)
+            return general_call(args, kwargs)
         for index in tensors_at:
             if is_transform_wrapper(values[index]):
-                return operator.call(args, kwargs)
+                return general_call(args, kwargs)
         for index, limit in integer_limits:
             if not -limit <= (values[index] or 0) < limit:
-                return operator.call(args, kwargs)
+                return general_call(args, kwargs)
         if formula and formula.replaces_kernel(values, kernel.devices):
-            return operator.call(args, kwargs)
+            return general_call(args, kwargs)
 
         if is_grad_enabled() and any_requires_grad(*values) and not autograd_is_skipped():
             result = apply(values + recorded_tail, *values[:input_count])

@@ -1,7 +1,7 @@
 """One declaration as an op of the dispatcher. convention.py lists its arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,15 +16,26 @@ from fusedops.runtime.calling.rule import Rule
 from fusedops.runtime.calling.tensor_checks import check_dense, check_storage
 from fusedops.runtime.calling.values import Value, as_result, map_tensors
 
-if TYPE_CHECKING:
-    from fusedops.runtime.autograd.forward_mode import Point
-    from fusedops.runtime.autograd.function import AutogradKernel
+
+class Point(NamedTuple):
+    """A call of the op. An output that was not needed is None."""
+
+    inputs: list[Value]
+    attrs: Sequence[Any]
+    outputs: list[Value]
+
+
+class ShortWay(NamedTuple):
+    """How a plain eager call is recorded for autograd."""
+
+    apply: Callable[..., Any]  # takes a tuple of the op's arguments, and then its inputs again
+    kept_outputs: int  # the bits of `needs` for the outputs that the backward reads
 
 
 class KernelOp:
     """`op` is functional. For an in-place declaration it runs `mutating`, which has the kernels, on copies."""
 
-    autograd: "AutogradKernel"  # set by registration
+    short_way_to_record: Callable[[], ShortWay | None]  # set by registration
 
     def __init__(self, meta: OpMeta, library: torch.library.Library) -> None:
         self.meta = meta

@@ -20,7 +20,7 @@ from fusedops._torch import (
 from fusedops.meta import DeclarationError, OpMeta
 from fusedops.meta.describe import describe
 from fusedops.meta.statements import KINDS, Statement
-from fusedops.runtime.calling import compiled_code, formula, public_op, schema
+from fusedops.runtime.calling import compiled_code, formula, schema
 from fusedops.runtime.calling.arguments import Binder
 from fusedops.runtime.calling.eager import eager_caller
 from fusedops.runtime.calling.fingerprint import fingerprint
@@ -34,6 +34,8 @@ from fusedops.runtime.calling.values import Value, as_result
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# By qualified name: the operator that `torch.ops` runs.
+published: dict[str, "LoadedOperator"] = {}
 _by_revision: dict[str, "LoadedOperator"] = {}
 
 
@@ -116,7 +118,7 @@ class LoadedOperator:
 
     def version(self) -> str:
         """It goes into traced graphs, so that torch.compile's caches cannot serve an edited op's old backward."""
-        digest = fingerprint((self, formula.formula_devices), public_op.named_by)
+        digest = fingerprint((self, formula.formula_devices), _named_by)
         return f"{self.build}-{digest or self._revision}"
 
     def drop_stale_graphs(self) -> None:
@@ -199,7 +201,7 @@ class LoadedOperator:
 
     def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Loading a library makes no closure for an op that is never called."""
-        self._owner._call = eager_caller(self)
+        self._owner._call = eager_caller(self.kernel, self.binder, self.visible, self.call)
         return self._owner._call(args, kwargs)
 
     def _update_aliases(self) -> None:
@@ -238,6 +240,11 @@ class LoadedOperator:
         owner = self._owner = OpLibrary(self.library_name, None, {})
         owner._operators[self.meta.name] = self
         return cast(OpFunction, vars(owner).setdefault(self.meta.name, types.MethodType(function, owner)))
+
+
+def _named_by(names: set[str]) -> list[LoadedOperator]:
+    """The operators that code which uses these names could reach through `torch.ops`."""
+    return [published[name] for name in sorted(published) if names.issuperset(["ops", *name.split("::")])]
 
 
 @traced_as_constant

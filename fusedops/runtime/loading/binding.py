@@ -8,9 +8,9 @@ from fusedops.meta import OpMeta
 from fusedops.runtime.calling.kernel_op import KernelOp
 from fusedops.runtime.calling.tensor_checks import check_storage, check_writable, is_plainly_intact
 from fusedops.runtime.calling.values import flatten
+from fusedops.runtime.loading.check_plan import encode_checks
 from fusedops.runtime.loading.registration import DISPATCH_KEYS, bind_kernels, new_library
 from fusedops.runtime.stored.binary import Binary
-from fusedops.runtime.stored.check_plan import encode_checks
 from fusedops.runtime.stored.released import with_format_3_dtypes
 
 

@@ -16,9 +16,9 @@ from fusedops._version import __version__
 from fusedops.meta import DeclarationError
 from fusedops.meta.parse import parse_library
 from fusedops.meta.statements import Statement, merge_statements
-from fusedops.runtime.calling import public_op
 from fusedops.runtime.calling.kernel_op import KernelOp
 from fusedops.runtime.calling.operator import LoadedOperator
+from fusedops.runtime.loading import public_op
 from fusedops.runtime.loading.registration import DISPATCH_KEYS, KernelProvider, bind_kernels, register_kernel_ops
 from fusedops.runtime.stored.binary import Binary
 from fusedops.runtime.stored.released import WIDENED_MANIFESTS

@@ -12,10 +12,9 @@ from fusedops.meta.errors import choices
 from fusedops.meta.names import IDENTIFIER
 from fusedops.meta.parse import parse_library, require_kernels
 from fusedops.meta.statements import Statement
-from fusedops.runtime.calling import public_op
-from fusedops.runtime.calling.operator import LoadedOperator, OpLibrary
+from fusedops.runtime.calling.operator import LoadedOperator, OpLibrary, published
 from fusedops.runtime.calling.python_kernel import Functions, python_kernels
-from fusedops.runtime.loading import aliases
+from fusedops.runtime.loading import aliases, public_op
 from fusedops.runtime.loading.binding import add_short_cuts, bind_plugin
 from fusedops.runtime.loading.registration import register_kernel_ops
 from fusedops.runtime.stored.binary import Binary, digests_in_format_1, open_binary
@@ -49,7 +48,7 @@ def read_declarations(binary: Binary, path: Path, only: Iterable[str] | None = N
 
 def find_operator(name: str, op_name: str, digest: str) -> LoadedOperator | None:
     """That build's if it is loaded, or else the latest one's."""
-    return _operators.get((name, digest, op_name)) or public_op.published(name, op_name)
+    return _operators.get((name, digest, op_name)) or published.get(f"{name}::{op_name}")
 
 
 def register_library(path: Path, only: Iterable[str] | None, earlier_builds: Iterable[Path] = ()) -> OpLibrary:

@@ -15,8 +15,8 @@ from fusedops.runtime.calling.kernel_op import KernelOp
 from fusedops.runtime.calling.tensor_checks import check_dense
 from fusedops.runtime.calling.values import tensors_of
 from fusedops.runtime.calling.vmap import legacy_vmap_kernel, vmap_rule
+from fusedops.runtime.loading.check_plan import encode_checks
 from fusedops.runtime.stored.binary import Binary
-from fusedops.runtime.stored.check_plan import encode_checks
 
 DISPATCH_KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 
@@ -38,9 +38,9 @@ def register_kernel_ops(meta: OpMeta, namespace: str, provider: KernelProvider |
     for kernel in forward.family() if provider else ():
         kernel.devices = set(DISPATCH_KEYS)
     for kernel in forward.family():
-        autograd = kernel.autograd = AutogradKernel(kernel)
+        autograd = AutogradKernel(kernel)
         library.impl(kernel.op, autograd.from_dispatcher, "Autograd", with_keyset=True)
-        kernel.call = autograd.from_python
+        kernel.call, kernel.short_way_to_record = autograd.from_python, autograd.short_way
         library.impl(kernel.with_kernels, _no_kernel(kernel, provider), "CompositeExplicitAutograd")
         torch.library.register_fake(kernel.op, kernel.fake, lib=library)
         torch.library.register_vmap(kernel.op, vmap_rule(kernel), lib=library)

@@ -8,6 +8,7 @@ import struct
 import tempfile
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,12 +16,19 @@ import torch
 from fusedops import _instruction_sets
 from fusedops._linking import link
 from fusedops.meta.statements import PLUGIN_FORMAT, read_statements
-from fusedops.runtime.stored.check_plan import CheckPlan
 
 _by_digest: dict[str, "Binary"] = {}
 _opened_paths: set[Path] = set()
 # Filled by the first library that uses the toolkit's scratch memory: each thread then has one stack for them all.
 _scratch = ctypes.c_void_p()
+
+
+@dataclass
+class CheckPlan:
+    """A declaration, as loading/check_plan.py encodes it for the C++ wrapper."""
+
+    numbers: list[int] = field(default_factory=list)
+    strings: list[str] = field(default_factory=list)
 
 
 class Binary:

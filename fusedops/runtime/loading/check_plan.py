@@ -1,12 +1,11 @@
 """Encodes a declaration for the C++ wrapper. include/fusedops/detail/plan.h reads it, and explains each field."""
 
-from dataclasses import dataclass, field
-
 from fusedops.meta import Attr, OpMeta, Slot
 from fusedops.meta.nest import BATCH
 from fusedops.meta.shapes import OPERATORS, Dim
 from fusedops.meta.slots import DTYPE_CODES
 from fusedops.runtime.calling.convention import Convention
+from fusedops.runtime.stored.binary import CheckPlan
 
 _TENSOR, _OPTIONAL_TENSOR, _TENSOR_LIST, _SCALAR, _SCALAR_LIST, _STRING, _STRING_LIST = range(7)
 _KIND_BY_TYPE = {"int": _SCALAR, "str": _STRING, "SymInt[]": _SCALAR_LIST, "Tensor[]": _TENSOR_LIST}
@@ -14,12 +13,6 @@ _OR_NONE = 8
 _CONSTANT, _SYMBOL, _FIRST_OPERATOR = range(3)
 _ANY_DTYPE, _SHARED_DTYPE, _ACCUMULATOR_DTYPE, _DTYPE_OF_ARGUMENT = -1, -2, -3, -4
 _NONE, _LIKE_LAYOUT = -1, -2
-
-
-@dataclass
-class CheckPlan:
-    numbers: list[int] = field(default_factory=list)
-    strings: list[str] = field(default_factory=list)
 
 
 def encode_checks(meta: OpMeta) -> CheckPlan:

@@ -3,22 +3,20 @@
 Exported programs store this name. It is composite, so everything else sees the kernel ops behind it.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from fusedops import _torch
 from fusedops.runtime.calling import schema
+from fusedops.runtime.calling.operator import LoadedOperator, published
 from fusedops.runtime.stored.released import is_from_format_3
-
-if TYPE_CHECKING:
-    from fusedops.runtime.calling.operator import LoadedOperator
 
 _by_name: dict[str, "TorchOpsEntry"] = {}
 
 
 class TorchOpsEntry:
-    def __init__(self, library_name: str, operator: "LoadedOperator") -> None:
+    def __init__(self, library_name: str, operator: LoadedOperator) -> None:
         self.operator = operator
         self.schema = schema.public_schema(operator.meta)
         self._library = torch.library.Library(library_name, "FRAGMENT")
@@ -41,16 +39,6 @@ class TorchOpsEntry:
         return operator.public_result(outputs)
 
 
-def published(library_name: str, op_name: str) -> "LoadedOperator | None":
-    public = _by_name.get(f"{library_name}::{op_name}")
-    return public.operator if public else None
-
-
-def named_by(names: set[str]) -> list["LoadedOperator"]:
-    """The operators that code which uses these names could reach through `torch.ops`."""
-    return [_by_name[name].operator for name in sorted(_by_name) if names.issuperset(["ops", *name.split("::")])]
-
-
 def check_free(library_name: str, op_name: str) -> None:
     qualified = f"{library_name}::{op_name}"
     if not isinstance(getattr(torch.ops, library_name), type(torch.ops.aten)) or library_name in ("aten", "prim"):
@@ -59,8 +47,8 @@ def check_free(library_name: str, op_name: str) -> None:
         raise ValueError(f"torch.ops.{library_name}.{op_name} is already defined outside fusedops; choose another name")
 
 
-def publish(library_name: str, operator: "LoadedOperator") -> None:
-    qualified = f"{library_name}::{operator.meta.name}"
+def publish(library_name: str, operator: LoadedOperator) -> None:
+    qualified = operator.qualified_name
     public = _by_name.get(qualified)
     if public:
         public.operator.public_op = None
@@ -69,5 +57,5 @@ def publish(library_name: str, operator: "LoadedOperator") -> None:
             public = None
     if public is None:
         public = _by_name[qualified] = TorchOpsEntry(library_name, operator)
-    public.operator = operator
+    public.operator = published[qualified] = operator
     operator.public_op = public.op
