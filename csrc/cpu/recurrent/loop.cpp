@@ -24,7 +24,7 @@ constexpr int64_t kLineBytes = 64;
 // What all groups of one call share.
 struct Loop {
   const Recurrence& recurrence;
-  const Plan& plan;
+  const WorkSplit& split;
   const PackedWeights& weights;
   TaskRunner run_task;
 };
@@ -32,17 +32,17 @@ struct Loop {
 // Every `groups`th sequence of one direction. Dealing them out so gives ragged groups nearly equal work.
 class Group {
  public:
-  static int64_t buffer_bytes(const Recurrence& recurrence, const Plan& plan) {
-    return ceil_div(recurrence.schedule.sequences, plan.groups) * row_bytes(recurrence);
+  static int64_t buffer_bytes(const Recurrence& recurrence, const WorkSplit& split) {
+    return ceil_div(recurrence.schedule.sequences, split.groups) * row_bytes(recurrence);
   }
 
   Group(const Loop& loop, int64_t index, char* buffer)
       : loop_(loop),
         recurrence_(loop.recurrence),
-        plan_(loop.plan),
-        direction_(int(index / plan_.groups)),
+        split_(loop.split),
+        direction_(int(index / split_.groups)),
         walk_(recurrence_.walks[direction_]),
-        first_(index % plan_.groups),
+        first_(index % split_.groups),
         steps_(recurrence_.schedule.length(first_)),
         stages_(recurrence_.last_stage + 1) {
     const DType wide = acc_dtype(recurrence_.dtype);
@@ -87,7 +87,7 @@ class Group {
     return ((recurrence.backward ? 3 + 2 * blocks : 4 + blocks) * lines | 1) * kLineBytes;
   }
 
-  int64_t slots_below(int64_t sequences) const { return ceil_div(sequences - first_, plan_.groups); }
+  int64_t slots_below(int64_t sequences) const { return ceil_div(sequences - first_, split_.groups); }
 
   int64_t rows_at(int64_t position) const {
     const bool exists = position >= 0 && position < steps_;
@@ -97,11 +97,11 @@ class Group {
   int64_t width_of(int stage) const { return recurrence_.stages[stage].width; }
 
   Range units_of(int stage, int slice) const {
-    return cpu::share(width_of(stage), slice, plan_.members, plan_.panel_cols);
+    return cpu::share(width_of(stage), slice, split_.members, split_.panel_cols);
   }
 
   void run(Task::Kind kind, int stage, int64_t step, const Workspace& workspace, int64_t rows, Range units) const {
-    loop_.run_task({kind, direction_, stage, step}, workspace, {first_, plan_.groups, {0, rows}, units});
+    loop_.run_task({kind, direction_, stage, step}, workspace, {first_, split_.groups, {0, rows}, units});
   }
 
   void run_for_each_stage(Task::Kind kind, const Workspace& workspace, int slice) const {
@@ -125,7 +125,7 @@ class Group {
       const Range units = units_of(stage, slice);
       const int64_t count = matrix.cols / width_of(stage);
       for (int64_t slot = 0; slot < rows; ++slot) {
-        const int64_t row = recurrence_.schedule.row(walk_.step(position, steps_), first_ + slot * plan_.groups);
+        const int64_t row = recurrence_.schedule.row(walk_.step(position, steps_), first_ + slot * split_.groups);
         Matrix blocks = matrix.block(row, units.begin, count, units.size());
         blocks.row_stride = width_of(stage);
         lookahead_.add(blocks);
@@ -144,8 +144,8 @@ class Group {
 
   template <typename Body>
   void for_each_strip(int64_t step, int64_t rows, Range units, Body body) const {
-    const int64_t panels = kStripElements / plan_.panel_cols / std::max<int64_t>(rows, 1);
-    const int64_t cols = std::max<int64_t>(panels, 1) * plan_.panel_cols;
+    const int64_t panels = kStripElements / split_.panel_cols / std::max<int64_t>(rows, 1);
+    const int64_t cols = std::max<int64_t>(panels, 1) * split_.panel_cols;
     const int64_t strips = ceil_div(units.size(), cols);
     for (int64_t index = 0; index < strips; ++index) {
       const int64_t unit = units.begin + in_turn(step, index, strips) * cols;
@@ -197,7 +197,7 @@ class Group {
 
   const Loop& loop_;
   const Recurrence& recurrence_;
-  const Plan& plan_;
+  const WorkSplit& split_;
   int direction_;
   const Walk& walk_;
   int64_t first_;
@@ -210,15 +210,15 @@ class Group {
 }  // namespace
 
 void run_all_steps(const Recurrence& recurrence, TaskRunner run_task) {
-  const Plan plan = make_plan(recurrence);
-  const PackedWeights weights(recurrence, plan);
-  const Loop loop = {recurrence, plan, weights, run_task};
-  const int64_t groups = recurrence.directions * plan.groups;
-  const int64_t buffer_bytes = Group::buffer_bytes(recurrence, plan);
-  if (plan.members == 1) {
-    cpu::parallel_workers(plan.workers, [&](int worker) {
+  const WorkSplit split = split_work(recurrence);
+  const PackedWeights weights(recurrence, split);
+  const Loop loop = {recurrence, split, weights, run_task};
+  const int64_t groups = recurrence.directions * split.groups;
+  const int64_t buffer_bytes = Group::buffer_bytes(recurrence, split);
+  if (split.members == 1) {
+    cpu::parallel_workers(split.workers, [&](int worker) {
       const cpu::Scratch<char> buffer(buffer_bytes);
-      for (int64_t index = worker; index < groups; index += plan.workers) {
+      for (int64_t index = worker; index < groups; index += split.workers) {
         const Group group(loop, index, buffer.data());
         for (int64_t phase = 0; phase < group.phases(); ++phase) {
           group.run_phase(phase, 0);
@@ -228,11 +228,11 @@ void run_all_steps(const Recurrence& recurrence, TaskRunner run_task) {
     return;
   }
   const cpu::Scratch<char> buffers(checked_product({groups, buffer_bytes}));
-  std::vector<cpu::SliceProgress> progress(plan.workers);
-  cpu::parallel_workers(plan.workers, [&](int worker) {
-    const int index = worker / plan.members;
+  std::vector<cpu::SliceProgress> progress(split.workers);
+  cpu::parallel_workers(split.workers, [&](int worker) {
+    const int index = worker / split.members;
     const Group group(loop, index, buffers.data() + index * buffer_bytes);
-    cpu::run_in_team(&progress[index * plan.members], plan.members, worker % plan.members, group.phases(),
+    cpu::run_in_team(&progress[index * split.members], split.members, worker % split.members, group.phases(),
                      [&](int64_t phase, int slice) { group.run_phase(phase, slice); });
   });
 }

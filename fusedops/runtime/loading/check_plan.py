@@ -1,4 +1,4 @@
-"""Encodes a declaration for the C++ wrapper. include/fusedops/detail/plan.h reads it, and explains each field."""
+"""Encodes a declaration for the C++ wrapper. include/fusedops/detail/check_plan.h reads and explains each field."""
 
 from fusedops.meta import Attr, OpMeta, Slot
 from fusedops.meta.nest import BATCH

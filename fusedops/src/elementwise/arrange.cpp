@@ -44,7 +44,7 @@ struct Precision {
 // The loops are the plan's symbols, then the dimensions of `...` or of the broadcast shape, from the last to the first.
 class Loops {
  public:
-  Loops(const Plan& plan, int64_t batch) : named_(plan.symbols.size()), batch_(batch), count_(named_) {
+  Loops(const CheckPlan& plan, int64_t batch) : named_(plan.symbols.size()), batch_(batch), count_(named_) {
     for (int64_t& size : sizes_) {
       size = 1;
     }
@@ -117,7 +117,7 @@ class Loops {
 };
 
 // The dtype that the slots without one share.
-Type check_types(const Plan& plan, const View* inputs) {
+Type check_types(const CheckPlan& plan, const View* inputs) {
   Type shared = Type::Float32;
   for (size_t index = 0; index < plan.inputs.size(); ++index) {
     const SlotPlan& slot = plan.inputs[index];
@@ -137,7 +137,7 @@ Type check_types(const Plan& plan, const View* inputs) {
 }
 
 // `sources` has each read's input.
-void choose_numbers(const Plan& plan, const View* inputs, const int64_t* sources, const Precision& precision,
+void choose_numbers(const CheckPlan& plan, const View* inputs, const int64_t* sources, const Precision& precision,
                     Type shared, Nest& nest) {
   const Type carried = shared == Type::Float64 || precision.has_float64 ? Type::Float64 : Type::Float32;
   bool has_long_integers = precision.has_long_integers;
@@ -275,7 +275,7 @@ void settle_integers(Nest& nest, IntegerResults integer_results) {
   }
 }
 
-bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int64_t needs, Allocate allocate,
+bool arrange(const CheckPlan& plan, const View* inputs, const uint64_t* scalars, int64_t needs, Allocate allocate,
              Nest& nest) {
   Wiring wiring;
   std::memcpy(&wiring, plan.nest.data(), sizeof(wiring));

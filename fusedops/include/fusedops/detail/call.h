@@ -12,7 +12,7 @@ FUSEDOPS_BEGIN_WRAPPER
 namespace fusedops::detail {
 
 // Calls the author's function with `arguments`, and fills one Value for each tensor slot that it returns.
-using Invoker = void (*)(const Plan& plan, Value* arguments, Value& needs, Value* results);
+using Invoker = void (*)(const CheckPlan& plan, Value* arguments, Value& needs, Value* results);
 
 // What few ops need is set by the statements that need it, so that other plugins do not compile it.
 struct __attribute__((visibility("hidden"))) Hooks {
@@ -21,7 +21,7 @@ struct __attribute__((visibility("hidden"))) Hooks {
 
 class Call {
  public:
-  Call(const Plan& plan, const StableIValue* stack)
+  Call(const CheckPlan& plan, const StableIValue* stack)
       : plan_(plan),
         arguments_(plan.arguments.size()),
         outputs_(plan.outputs.size()),
@@ -360,7 +360,7 @@ class Call {
     }
   }
 
-  const Plan& plan_;
+  const CheckPlan& plan_;
   std::vector<Value> arguments_;
   std::vector<Value> outputs_;
   Matcher matcher_;
@@ -379,7 +379,7 @@ class Call {
   throw std::runtime_error(message.append(what));
 }
 
-__attribute__((noinline)) inline void call_kernel(const Plan& plan, Invoker invoke, StableIValue* stack) {
+__attribute__((noinline)) inline void call_kernel(const CheckPlan& plan, Invoker invoke, StableIValue* stack) {
   try {
     Call(plan, stack).run(invoke, stack);
   } catch (const std::runtime_error& error) {

@@ -1,4 +1,4 @@
-// The C interface through which Python reads and binds a plugin (fusedops/runtime/binary.py).
+// The C interface through which Python reads and binds a plugin (fusedops/runtime/stored/binary.py).
 #pragma once
 
 #include <fusedops/detail/declare.h>
@@ -34,7 +34,7 @@ FUSEDOPS_EXPORT void* fusedops_plugin_bind(int64_t index, const char* space, con
   using namespace fusedops::detail;
   const Kernel& kernel = Registry::get().kernels[index];
   if (*kernel.plan == nullptr) {
-    *kernel.plan = new Plan(PlanReader{plan_numbers, plan_strings}.plan());
+    *kernel.plan = new CheckPlan(CheckPlanReader{plan_numbers, plan_strings}.plan());
   }
   TorchLibraryHandle library = nullptr;
   if (aoti_torch_library_init_impl(space, key, __FILE__, __LINE__, &library) != 0) {

@@ -67,7 +67,7 @@ struct Adapter {
   }
 
   // A function with an unsupported type still compiles, so that loading can say what the declaration wants.
-  static void invoke(const Plan&, Value* arguments, Value& needs, Value* results) {
+  static void invoke(const CheckPlan&, Value* arguments, Value& needs, Value* results) {
     if constexpr (Results<Result>::kSupported && (Codec<std::decay_t<Parameters>>::kLoads && ...)) {
       invoke_with(arguments, needs, results, std::index_sequence_for<Parameters...>());
     }
@@ -93,14 +93,14 @@ Adapter<Function, std::decay_t<Result>, Parameters...> adapt(Result (*)(Paramete
 
 struct Kernel {
   void (*boxed)(StableIValue* stack, uint64_t argument_count, uint64_t output_count);
-  const Plan** plan;
+  const CheckPlan** plan;
 };
 
 // A boxed kernel takes no context, so each attachment (a unique Tag) has a function and a plan of its own.
 template <typename Tag, auto Function>
 struct Attachment {
   using Adapted = decltype(adapt<Function>(Function));
-  static inline const Plan* plan = nullptr;
+  static inline const CheckPlan* plan = nullptr;
   static void boxed(StableIValue* stack, uint64_t, uint64_t) { call_kernel(*plan, &Adapted::invoke, stack); }
 };
 

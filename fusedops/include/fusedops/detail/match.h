@@ -1,4 +1,5 @@
-// Checks tensors against their declared dtypes and shapes. fusedops/runtime/infer.py does the same symbolically.
+// Checks tensors against their declared dtypes and shapes. fusedops/runtime/calling/infer.py does the same
+// symbolically.
 #pragma once
 
 #include <fusedops/detail/value.h>
@@ -44,7 +45,7 @@ struct Sizes {
 // Binds the names in shapes to sizes as tensors are shown to it, and throws on the first contradiction.
 class Matcher {
  public:
-  Matcher(const Plan& plan, const Value* arguments)
+  Matcher(const CheckPlan& plan, const Value* arguments)
       : plan_(plan), arguments_(arguments), symbols_(plan.symbols.size(), kUnbound) {}
 
   // An attribute that is None leaves the dtype as if the slot named none.
@@ -226,7 +227,7 @@ class Matcher {
          known.c_str() + !known.empty(), sizes.text().c_str());
   }
 
-  const Plan& plan_;
+  const CheckPlan& plan_;
   const Value* arguments_;
   const char* role_ = "";
   std::vector<int64_t> symbols_;

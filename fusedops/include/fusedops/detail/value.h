@@ -1,7 +1,7 @@
 // Arguments and results between the dispatcher's stack and a kernel's own parameter types.
 #pragma once
 
-#include <fusedops/detail/plan.h>
+#include <fusedops/detail/check_plan.h>
 #include <fusedops/detail/support.h>
 
 #include <cstring>

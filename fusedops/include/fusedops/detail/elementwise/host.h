@@ -21,8 +21,8 @@ inline Tensor zeroed_if(bool zeroed, Tensor tensor) {
 }
 
 // Allocates the results and fills in `nest`. Returns one of the inputs, or null if there is nothing to compute.
-__attribute__((noinline)) inline const Tensor* prepare(const Plan& plan, Value* arguments, Value& needs, Value* results,
-                                                       Nest& nest) {
+__attribute__((noinline)) inline const Tensor* prepare(const CheckPlan& plan, Value* arguments, Value& needs,
+                                                       Value* results, Nest& nest) {
   View inputs[kMaxReads];
   uint64_t scalars[kMaxAttributes];
   const Tensor* like = nullptr;
@@ -56,7 +56,7 @@ template <typename Tag>
 struct ToCuda {
   static inline const CudaRunner* runner = nullptr;
 
-  static void invoke(const Plan& plan, Value* arguments, Value& needs, Value* results) {
+  static void invoke(const CheckPlan& plan, Value* arguments, Value& needs, Value* results) {
     if (*runner == nullptr) {
       fail("nvcc did not compile its function: #include <fusedops/elementwise.h> in the file that declares it");
     }
@@ -78,7 +78,7 @@ constexpr int kKernelCount = 12;
 // A boxed kernel takes no context, so each has a function and a plan of its own.
 template <typename Tag, typename Device>
 struct Attachments {
-  static inline const Plan* plans[kKernelCount] = {};
+  static inline const CheckPlan* plans[kKernelCount] = {};
 
   template <int Index>
   static void boxed(StableIValue* stack, uint64_t, uint64_t) {

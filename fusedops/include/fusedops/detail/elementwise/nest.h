@@ -1,8 +1,8 @@
 // One call of a Map or a Scan as a loop nest: the sizes of its axes, and each tensor's stride along each.
 #pragma once
 
+#include <fusedops/detail/check_plan.h>
 #include <fusedops/detail/cpu/function_ref.h>
-#include <fusedops/detail/plan.h>
 #include <fusedops/detail/shared/dtype.h>
 
 #include <cstdint>
@@ -131,7 +131,7 @@ using Allocate = cpu::FunctionRef<void(int64_t index, View& view, bool zeroed)>;
 // Allocates the outputs that `needs` names, and fills in `nest`. Returns false if that leaves nothing to compute.
 // `scalars` holds each attribute as the dispatcher boxed it.
 FUSEDOPS_PART(elementwise)
-bool arrange(const Plan& plan, const View* inputs, const uint64_t* scalars, int64_t needs, Allocate allocate,
+bool arrange(const CheckPlan& plan, const View* inputs, const uint64_t* scalars, int64_t needs, Allocate allocate,
              Nest& nest);
 
 // Given which of a function's values are integers, which of its results are.

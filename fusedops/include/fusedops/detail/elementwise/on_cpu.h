@@ -50,7 +50,7 @@ struct OnCpu {
     run_on_cpu(nest, kernels);
   }
 
-  static void invoke(const Plan& plan, Value* arguments, Value& needs, Value* results) {
+  static void invoke(const CheckPlan& plan, Value* arguments, Value& needs, Value* results) {
     Nest nest;
     if (prepare(plan, arguments, needs, results, nest) == nullptr) {
       return;

@@ -8,7 +8,7 @@
 
 namespace fusedops::recurrent {
 
-struct Plan {
+struct WorkSplit {
   int64_t groups;  // in each direction
   int members;     // in each group's team
   int workers;
@@ -16,6 +16,6 @@ struct Plan {
   DType packed_dtype;
 };
 
-Plan make_plan(const Recurrence& recurrence);
+WorkSplit split_work(const Recurrence& recurrence);
 
 }  // namespace fusedops::recurrent

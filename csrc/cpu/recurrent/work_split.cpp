@@ -1,4 +1,4 @@
-#include "cpu/recurrent/plan.h"
+#include "cpu/recurrent/work_split.h"
 
 #include <fusedops/detail/cpu/micro_kernel.h>
 
@@ -25,7 +25,7 @@ constexpr int64_t kLeastStreamedSteps = 12;
 
 }  // namespace
 
-Plan make_plan(const Recurrence& recurrence) {
+WorkSplit split_work(const Recurrence& recurrence) {
   const int64_t panel_cols = dispatch_acc(recurrence.dtype, [](auto acc) { return cpu::kPanelCols<decltype(acc)>; });
   const int64_t sequences = recurrence.schedule.sequences;
   const int64_t weights = recurrence.weight_count();

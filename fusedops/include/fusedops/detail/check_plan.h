@@ -1,4 +1,4 @@
-// An operator's declaration as Python parsed it (fusedops/runtime/plan.py writes what is read here).
+// An operator's declaration as Python parsed it (fusedops/runtime/loading/check_plan.py writes what is read here).
 // The encoding is part of the plugin format: built libraries keep reading it as they were compiled.
 #pragma once
 
@@ -63,7 +63,7 @@ struct ArgumentPlan {
 };
 
 // The dispatcher's arguments are the inputs, the attributes, then the runtime's own.
-struct Plan {
+struct CheckPlan {
   const char* name;
   std::vector<const char*> symbols;
   std::vector<ArgumentPlan> arguments;
@@ -76,7 +76,7 @@ struct Plan {
 };
 
 // The strings are borrowed: Python keeps them alive.
-struct PlanReader {
+struct CheckPlanReader {
   const int64_t* numbers;
   const char* const* strings;
 
@@ -102,8 +102,8 @@ struct PlanReader {
     return slots;
   }
 
-  FUSEDOPS_COLD Plan plan() {
-    Plan plan;
+  FUSEDOPS_COLD CheckPlan plan() {
+    CheckPlan plan;
     plan.name = string();
     plan.symbols = std::vector<const char*>(number());
     for (const char*& symbol : plan.symbols) {
