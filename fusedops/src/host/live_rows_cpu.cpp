@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include <fusedops/detail/cpu/threads.h>
+#include <fusedops/detail/cpu/vec.h>
 #include <fusedops/detail/cpu/zero_rows.h>
 
 namespace fusedops {
@@ -11,8 +12,9 @@ namespace {
 
 // About 4 microseconds of reading or copying.
 constexpr int64_t kWorkerBytes = 1 << 17;
-// Gathering or spreading an element takes as long as this many multiply-adds.
-constexpr int64_t kCopyCost = 12;
+// Gathering or spreading an element takes as long as this many multiply-adds. A product that reads or writes it takes
+// half as long for that, which is most of what a thin layer saves.
+constexpr int64_t kCopyCost = 2 * cpu::kLanes<float>;
 // A nearly dense gradient is not worth the memory of the copies.
 constexpr int64_t kMostRowsPerZero = 16;
 // Elements that are read between two chances to stop.
@@ -61,11 +63,15 @@ int64_t row_bytes(const Matrix& matrix) { return matrix.cols * size_of(matrix.dt
 
 int64_t rows_per_worker(const Matrix& matrix) { return kWorkerBytes / std::max<int64_t>(row_bytes(matrix), 1); }
 
-// A dense gradient is known by the first element of each row, so that is all it pays for.
+// A dense gradient is known by the top 16 bits of each row's first element, in any dtype. That is all it pays for.
 std::vector<int64_t> zero_rows(const Matrix& grad) {
   std::vector<int64_t> rows;
-  for (int64_t row = 0; row < grad.rows; ++row) {
-    if (!has(Sought::kNonzero, grad, row, 1) && !has(Sought::kNonzero, grad, row, std::min(grad.cols, kRun))) {
+  const char* const tops = row_of(grad, 0) + size_of(grad.dtype) - sizeof(uint16_t);
+  const int64_t stride = grad.row_stride * size_of(grad.dtype);
+  for (int64_t row = 0, count = grad.rows; row < count; ++row) {
+    uint16_t top;
+    std::memcpy(&top, tops + row * stride, sizeof(top));
+    if ((top & 0x7FFF) == 0 && !has(Sought::kNonzero, grad, row, std::min(grad.cols, kRun))) {
       rows.push_back(row);
     }
   }
@@ -107,8 +113,9 @@ LiveRows LiveRows::of(const Matrix& grad, int64_t row_work, std::initializer_lis
   for (const Matrix& matrix : saved) {
     copied += matrix ? double(matrix.cols) : 0;
   }
-  const bool pays = skipped * kMostRowsPerZero >= grad.rows &&
-                    double(skipped) * double(row_work) > double(grad.rows - skipped) * copied * kCopyCost;
+  const double saving = double(skipped) * (double(row_work) + copied * kCopyCost / 2);
+  const bool pays =
+      skipped * kMostRowsPerZero >= grad.rows && saving > double(grad.rows - skipped) * copied * kCopyCost;
   if (!pays &&
       std::none_of(saved.begin(), saved.end(), [&](const Matrix& each) { return any_nonfinite(each, zeros); })) {
     return {};
