@@ -1,6 +1,7 @@
 #include <fusedops/detail/host/arguments.h>
 
 #include <fusedops/detail/match.h>
+#include <fusedops/detail/shared/sizes.h>
 
 namespace fusedops {
 
@@ -44,9 +45,7 @@ LayerNorm checked_norm(const std::string& name, bool enabled, const OptionalTens
 std::vector<Dropout> checked_dropouts(const OptionalTensor& seed, std::initializer_list<DropoutOptions> all) {
   const bool is_stored = seed && seed->scalar_type() == ScalarType::Byte;
   const auto mask_bytes = [](const DropoutOptions& each) {
-    int64_t count = 0;
-    STD_TORCH_CHECK(!__builtin_mul_overflow(each.rows, each.cols, &count), "the sizes are too large");
-    return each.rate > 0 ? count / 8 + (count % 8 != 0) : 0;
+    return each.rate > 0 ? ceil_div(checked_product({each.rows, each.cols}), 8) : 0;
   };
   int64_t bytes = 0;
   for (const DropoutOptions& each : all) {
