@@ -37,7 +37,27 @@ FUSEDOPS_INLINE Words load_words(const uint32_t* source) {
 
 template <int... Lane>
 FUSEDOPS_INLINE Words even_words(const uint32_t* source, std::integer_sequence<int, Lane...>) {
-  return __builtin_shufflevector(load_words(source), load_words(source + kWordLanes), (2 * Lane)...);
+  const Words low = load_words(source);
+  const Words high = load_words(source + kWordLanes);
+#ifdef FUSEDOPS_BACKEND_AVX2
+  // gcc would take three slower shuffles.
+  const __m256 by_halves = _mm256_shuffle_ps(bit_cast<__m256>(low), bit_cast<__m256>(high), 0b10'00'10'00);
+  return bit_cast<Words>(_mm256_permute4x64_epi64(bit_cast<__m256i>(by_halves), 0b11'01'10'00));
+#else
+  return __builtin_shufflevector(low, high, (2 * Lane)...);
+#endif
+}
+
+// `value` in the lanes whose word is odd, and 0 in the others. One shuffle looks that up by a word's last two bits.
+FUSEDOPS_INLINE Words where_odd(Words words, uint32_t value) {
+  [[maybe_unused]] const Vec<float> table = bit_cast<Vec<float>>(-(lane_indices<float>() & 1) & int32_t(value));
+#if defined(FUSEDOPS_BACKEND_AVX512)
+  return bit_cast<Words>(_mm512_maskz_permutevar_ps(0xFFFF, table, bit_cast<__m512i>(words)));
+#elif defined(FUSEDOPS_BACKEND_AVX2)
+  return bit_cast<Words>(_mm256_permutevar_ps(table, bit_cast<__m256i>(words)));
+#else
+  return -(words & 1) & value;
+#endif
 }
 
 template <typename W>
@@ -55,7 +75,7 @@ FUSEDOPS_INLINE uint32_t lanes_under(Words words, uint32_t limit) {
 #elif defined(FUSEDOPS_BACKEND_AVX2)
   return _mm256_movemask_ps(bit_cast<__m256>(words - limit));
 #else
-  const Words bits = bit_cast<Words>((bit_cast<IntVec<float> >(words) < int32_t(limit)) & 1 << lane_indices<float>());
+  const Words bits = bit_cast<Words>((bit_cast<IntVec<float>>(words) < int32_t(limit)) & 1 << lane_indices<float>());
   return reduce_sum(bits);
 #endif
 }
@@ -68,8 +88,8 @@ class Stream {
   void twist() {
     for (int index = 0; index < kChunkWords; index += kWordLanes) {
       const Words second = load_words(words_ + index + 1);
-      const Words joined = (load_words(words_ + index) & 0x80000000) | (second & 0x7FFFFFFF);
-      const Words next = load_words(words_ + index + kFarWord) ^ joined >> 1 ^ (-(second & 1) & 0x9908B0DF);
+      const Words joined = second ^ ((second ^ load_words(words_ + index)) & 0x80000000);
+      const Words next = load_words(words_ + index + kFarWord) ^ joined >> 1 ^ where_odd(second, 0x9908B0DF);
       std::memcpy(words_ + index + kTwisterWords, &next, sizeof(next));
     }
   }
@@ -86,7 +106,7 @@ class Stream {
         const Words even = even_words(pairs + 2 * (32 * group + first), std::make_integer_sequence<int, kWordLanes>{});
         const Words high = temper(even) & kHighBits;
         kept |= lanes_under(high, high_limit) << first;
-        nearest = min(nearest, high ^ high_limit);
+        nearest = min(nearest, high - high_limit);
       }
       bits[group] = kept;
     }
