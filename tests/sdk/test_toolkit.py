@@ -57,6 +57,21 @@ def test_softmax(kit, device, dtype, shape):
 
 @pytest.mark.cpu_kernels
 class TestCpu:
+    @pytest.mark.parametrize(
+        ("shape", "count", "message"),
+        [
+            ((2, 2**61), 1, r"`x` is too large: .*\[2, 2305843009213693952\]"),
+            ((0, 2**61), 1, "`x` is too large"),
+            ((2**24, 2**24), 2**16, "too large: 16777216 x 16777216 x 65536"),
+            ((1, 1), 2**61, "too large: 2305843009213693952 x 8"),
+            ((1, 1), -1, "-1 x 8 is not between 0 and"),
+        ],
+    )
+    def test_sizes_do_not_wrap_around(self, kit, shape, count, message):
+        assert kit.fill_scratch(torch.ones(2, 3), 5) == 30
+        with pytest.raises(RuntimeError, match=f"fill_scratch: .*{message}"):
+            kit.fill_scratch(torch.ones(()).expand(shape), count)
+
     def test_each_step_of_the_example_agrees(self, kit):
         x = torch.randn(40, 1001)
         for step in (kit.with_scalars, kit.with_threads, kit.with_vectors):

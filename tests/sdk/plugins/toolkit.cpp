@@ -49,6 +49,22 @@ Tensor scratch_address(const Tensor& x) {
   return torch::stable::fill_(fusedops::allocate(x), double(reinterpret_cast<uintptr_t>(memory.data())));
 }
 
+// Fills a temporary of `count` elements for each of x's rows and columns.
+Tensor fill_scratch(const Tensor& x, int64_t count) {
+  const cpu::Scratch<double> each(count);
+  const int64_t size = fusedops::checked_product({x.size(0), x.size(1), count});
+  const cpu::Scratch<double> all(size);
+  std::fill_n(each.data(), count, 1.0);
+  std::fill_n(all.data(), size, 1.0);
+  return torch::stable::fill_(fusedops::allocate(x, {}), double(size));
+}
+
+FUSEDOPS_OP(fill_scratch)
+    .Inputs({"x: [R, C]"})
+    .Outputs({"out: []"})
+    .Attrs({"count: int64_t"})
+    .Strided({"x"})
+    .Cpu<fill_scratch>();
 FUSEDOPS_OP(column_roots).Inputs({"x: float16[R, C]"}).Outputs({"out: float16[C]"}).Cpu<column_roots>();
 FUSEDOPS_OP(exponential).Inputs({"x: float32[N]"}).Outputs({"out: float32[N]"}).Cpu<exponential>();
 FUSEDOPS_OP(draws)
