@@ -14,7 +14,7 @@ MEDIUM = {"batch": 3, "length": 19, "width": 40}
 # Enough work to be split among threads.
 LARGE = {"batch": 5, "length": 67, "width": 96}
 # A tensor of fewer elements may be judged on this many draws of the inputs.
-HANDFUL, DRAWS = 32, 4
+HANDFUL, DRAWS = 64, 4
 
 
 def upstream(out):
