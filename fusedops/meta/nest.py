@@ -19,7 +19,7 @@ class Pass(IntEnum):
 
     @property
     def derivatives(self) -> int:
-        return (0, 1, 1, 2)[self]
+        return (0, 1, 1, 2)[self.value]
 
 
 class Precision(NamedTuple):

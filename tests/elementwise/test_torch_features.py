@@ -9,6 +9,7 @@ from torch.func import grad, jacfwd, jacrev, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
+from tests.compiled_backward import by_compiled_autograd
 from tests.elementwise.drawn import K, mix
 from tests.elementwise.test_kernels import stream_reference
 
@@ -58,6 +59,22 @@ def scalar(function):
 
 def test_check_op_passes(cpu_ops):
     fusedops.testing.check_op(cpu_ops.broadcast, randn(2, 3), randn(3), randn(2, 1), K, reference=broadcast_formula)
+
+
+def test_compiled_autograd_takes_an_eager_map_and_scan(cpu_ops):
+    torch.compiler.reset()
+    inputs = [each.requires_grad_() for each in (randn(2, 6, 5), randn(2, 6, 5), randn(5))]
+    of_map, x = scalar(cpu_ops.broadcast), inputs[2]
+
+    def slope(total):
+        return torch.autograd.grad(total, x, create_graph=True)[0].square().sum()
+
+    def loss():
+        return cpu_ops.stream(*inputs)[0].sum() + slope(of_map(x))
+
+    torch.testing.assert_close(by_compiled_autograd(loss(), inputs), torch.autograd.grad(loss(), inputs))
+    with pytest.raises(RuntimeError, match="stream has no second derivative"):
+        by_compiled_autograd(slope(cpu_ops.stream(*inputs)[0].sum()), inputs, fullgraph=False)
 
 
 def test_per_sample_gradients_take_one_call_each_way(cpu_ops):
