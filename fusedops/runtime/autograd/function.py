@@ -112,7 +112,8 @@ def _general_function(kernel: KernelOp, way_back: Backward) -> Callable[..., Any
     def needs_the_rule(ctx: Any, upstream: list[Any]) -> bool:
         """A double-grad kernel serves only where it reads every gradient, and is the last derivative taken."""
         return bool(
-            not (ctx.rule.is_last_resort and way_back.grad)
+            not ctx.rule.is_last_resort
+            or way_back.grad is None
             or torch.is_grad_enabled()
             or _torch.forward_mode_active()
             or any(upstream[index] is not None for index in way_back.unread)
