@@ -35,8 +35,9 @@ __device__ __forceinline__ void for_each_group(const Matrix& logits, int64_t row
 }
 
 // As torch's kernel does, this stops the GPU at a target out of range: telling the host would mean waiting for it.
+// There is one block. Told so, ptxas does not spill to make room for more.
 template <class A>
-__global__ void __launch_bounds__(kMaxThreads) weigh_kernel(const __grid_constant__ Criterion criterion) {
+__global__ void __launch_bounds__(kMaxThreads, 1) weigh_kernel(const __grid_constant__ Criterion criterion) {
   double sums[2] = {};
   for (int64_t row = threadIdx.x; row < criterion.rows; row += blockDim.x) {
     if (!criterion.ignores(row)) {
