@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.harness.workload import Problem, Setting, Workload
-from fusedops.nn._size_rules import is_small_linear
 from fusedops.ops.linear import linear
+from fusedops.policy.limits import product_gains
 
 
 @dataclass(frozen=True)
@@ -48,5 +48,5 @@ def random_shape(rng: random.Random) -> Size:
     while True:
         inputs, outputs = rng.choices(SWEEP_WIDTHS, k=2)
         rows = round(math.exp(rng.uniform(0, math.log(SWEEP_WORK / inputs / outputs))))
-        if not is_small_linear(rows * inputs, inputs, outputs):
+        if product_gains(torch.empty(rows, inputs), outputs, is_layer=True):
             return Size(rows, inputs, outputs)

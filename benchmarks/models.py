@@ -36,13 +36,16 @@ def _timed_step(task: Task, model: nn.Module) -> None:
 
 
 def _loss_curve(task: Task, model: nn.Module, steps: int) -> torch.Tensor:
-    """In eval mode, since stock and patched draw different dropout masks. cuDNN's GRU has no backward there."""
+    """With dropout on the CPU, where stock and patched draw the same masks. cuDNN's GRU has no backward without."""
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=task.learning_rate, fused=True), []
+    model.train(next(model.parameters()).is_cpu)
+    torch.manual_seed(0)
     with torch.backends.cudnn.flags(enabled=False):
         for _ in range(steps):
             losses.append(_step(task, model))
             optimizer.step()
             optimizer.zero_grad()
+    model.eval()
     return torch.stack(losses)
 
 
@@ -98,15 +101,19 @@ def compare(name: str, device: torch.device, steps: int, rounds: int, also: Coll
         for label, run in {"inference": task.predict, **task.more_inference}.items():
             runs = {kind: functools.partial(run, model, task.inputs) for kind, model in models.items()}
             _print_race(label, runs, device, rounds)
+    torch.compiler.reset()  # transformers' models share a decorator, and with it the limit on recompilation
     if "no-logits" in also:
         models["no-logits"] = new_model()
         fusedops.patch(models["no-logits"], keep_logits=False)
     for model in models.values():
         model.train()
-    if "compiled" in also:
-        torch.compiler.reset()  # transformers' models share a decorator, and with it the limit on recompilation
-        models["compiled"] = torch.compile(new_model().train())
-        _timed_step(task, models["compiled"])
+    for kind in ("compiled", "both"):
+        if kind in also:
+            model = new_model().train()
+            if kind == "both":
+                fusedops.patch(model)
+            models[kind] = torch.compile(model)
+            _timed_step(task, models[kind])
     runs = {kind: functools.partial(_timed_step, task, model) for kind, model in models.items()}
     _print_race("train step", runs, device, rounds)
 
@@ -122,8 +129,8 @@ def main() -> None:
         "--also",
         action="append",
         default=[],
-        choices=["compiled", "no-logits"],
-        help="also train under torch.compile, or patched with keep_logits=False",
+        choices=["compiled", "both", "no-logits"],
+        help="also train under torch.compile, patched and then compiled, or patched with keep_logits=False",
     )
     options = parser.parse_args()
     if unknown := [name for name in options.models if name not in TASKS]:

@@ -21,17 +21,17 @@ words = max(topics.values(), key=len).split()
 tokens = transformers.AutoTokenizer.from_pretrained(name)(" ".join(words), verbose=False).input_ids
 batches = torch.tensor(tokens[: 8 * BATCH * LENGTH]).view(-1, BATCH, LENGTH)
 
-# eval() turns dropout off: the two models would draw different masks, and so could not be compared step by step.
-stock = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+stock = transformers.AutoModelForCausalLM.from_pretrained(name).train()
 models = {"stock": stock, "patched": copy.deepcopy(stock)}
 optimizers = {kind: torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True) for kind, model in models.items()}
 
-print(fusedops.patch(models["patched"]))  # the one line; the optimizer that exists already stays valid
+fusedops.patch(models["patched"])  # the one line; the optimizer that exists already stays valid
 
 times: dict[str, list[float]] = {kind: [] for kind in models}
 for step, batch in enumerate(batches):
     losses = []
     for kind, model in models.items():
+        torch.manual_seed(step)  # the two then draw the same dropout masks
         start = time.perf_counter()
         loss = model(batch, labels=batch).loss
         loss.backward()
@@ -41,3 +41,4 @@ for step, batch in enumerate(batches):
         losses.append(f"{kind} {loss.item():.4f}")
     print(f"step {step}: {', '.join(losses)}")
 print(", ".join(f"{kind} {statistics.median(seconds) * 1e3:.0f} ms a step" for kind, seconds in times.items()))
+print(fusedops.patch(models["patched"]))  # a second call reports what has run

@@ -1,7 +1,9 @@
 """Every private name of torch's that fusedops relies on. Check this file first against a new torch."""
 
+import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -13,6 +15,9 @@ from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
@@ -27,7 +32,6 @@ is_transform_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorc
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _C._functorch.unwrap_if_dead
 is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
-without_torch_functions: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
 demangle: Callable[[str], str] = _C._demangle
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 check: Callable[[Any, Callable[[], str]], None] = torch._check
@@ -314,3 +318,79 @@ def nested_like(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     sizes[:, -1] = rows.shape[-1]
     strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
     return torch._nested_view_from_buffer(rows.flatten(), sizes, strides, offsets)
+
+
+# What `patch` needs: the stack of function modes, checkpointing's regions, and the state of Dynamo.
+
+count_function_modes: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at: Callable[[int], Any] = _C._get_function_stack_at
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+without_torch_function = _C.DisableTorchFunction
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+dispatch_modes = _get_current_dispatch_mode_stack
+tree_flatten_with_path, tree_leaves = _pytree.tree_flatten_with_path, _pytree.tree_leaves
+tree_map, tree_map_only = _pytree.tree_map, _pytree.tree_map_only
+TensorBase = _C.TensorBase
+OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+NATIVE_NAMESPACES = (_C._VariableFunctions, _C._nn)
+ENCODER_FAST_PATH = torch.ops.aten._transformer_encoder_layer_fwd.default
+native_multi_head_attention: Callable[..., Any] = torch._native_multi_head_attention
+attention_backend: Callable[..., int] = torch._fused_sdp_choice
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+# Not None between two graphs of torch.compile, where Dynamo takes up each function that is called.
+dynamo_frame_hook: Callable[[], Any] = _C._dynamo.eval_frame.get_eval_frame_callback
+saved_tensor_hooks: Callable[[], Any] = partial(_C._autograd._top_saved_tensors_default_hooks, False)
+
+
+def is_device_mode(mode: Any) -> bool:
+    """The mode behind `torch.device` and `torch.set_default_device`, which insists on the lowest place in the stack."""
+    return isinstance(mode, DeviceContext)
+
+
+def native_function(name: str) -> Any:
+    """torch's own, even if a wrapper has taken its public name."""
+    return getattr(_C._nn, name, None) or getattr(_C._VariableFunctions, name)
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def has_hooks(module: Any) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    modules = torch.nn.modules.module
+    return bool(
+        modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+    )
+
+
+def checkpoint_region(pack_hook: Any) -> tuple[Any, bool]:
+    """From a hook of non-reentrant checkpointing: the object that both runs share, and whether this is the first.
+
+    The first run's hook has that object in its closure, and the second's a weak reference to it.
+    """
+    for cell in inspect.unwrap(pack_hook).__closure__ or ():
+        held = cell.cell_contents
+        region = held() if isinstance(held, weakref.ref) else held
+        if type(region).__name__ == "_CheckpointFrame":
+            return region, region is held
+    return None, False
+
+
+@traced_as_constant
+def dynamo_forbids_breaks() -> bool:
+    """Under `torch.compile(fullgraph=True)`, or a strict export."""
+    return bool(sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().one_graph)

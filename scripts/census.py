@@ -1,6 +1,7 @@
 """Trains a small model of each of transformers' language-model families for one step, stock beside patched.
 
-It fails if a loss or a gradient differs, if a patched model raises, or if too few families run each operator.
+Dropout is on. It fails if a loss, a gradient or the generator's state differs, if a patched model raises, if a call of
+attention, the loss or a linear layer is not reached, or if too few families have a fused feed-forward.
 Needs the extra `test`, and no network.
 """
 
@@ -19,7 +20,7 @@ import transformers
 from tests.patching.families import FAMILIES, KINDS, survey
 
 # The share of the families that must run each kind of operator.
-LEAST_SHARES = {"any": 0.9, "feed-forward": 0.65, "attention": 0.7, "loss": 0.6}
+LEAST_SHARES = {"any": 1, "feed-forward": 0.6}
 
 
 def summarise(rows: list[dict[str, Any]], is_whole: bool) -> bool:

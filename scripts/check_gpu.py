@@ -48,7 +48,7 @@ def all_parts() -> dict[str, tuple[str, ...]]:
         "build": (sys.executable, "-m", "fusedops", "doctor", "--check"),
         "tests-contract": (*PYTEST, "-m", "on_backend", "tests/contract"),
         "tests-operators": (*PYTEST, "-m", "on_backend", "--ignore=tests/contract", "--ignore=tests/cuda"),
-        "tests-cuda": (*PYTEST, "tests/cuda"),
+        "tests-cuda": (*PYTEST, "tests/cuda", "tests/patching/test_on_gpu.py"),
         "tests-sdk": (*PYTEST, "tests/sdk"),
         **{
             f"sanitizer-{tool}": (

@@ -13,7 +13,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fusedops.build import backends
-from fusedops.nn import _device_rules
 from fusedops.ops._builtin import select_backend
 from tests.emulator import EMULATED
 
@@ -82,10 +81,8 @@ def device(backend):
 def _fresh_state(request, monkeypatch):
     """Selects the test's back end, or else the CPU's usual one, and seeds torch.
 
-    `patch` acts alike on every CPU, and a drop-in runs its kernel on the smallest call.
+    Drop-ins and patched models run their kernels on the smallest call, and so act alike on every CPU.
     """
-    monkeypatch.setattr(_device_rules, "blas_is_slow", lambda: True)
-    monkeypatch.setattr(_device_rules, "blas_wastes_lanes", lambda: True)
     monkeypatch.setenv("FUSEDOPS_FUSE_SMALL", "0" if request.node.get_closest_marker("small_calls") else "1")
     uses_backend = "backend" in request.fixturenames
     select_backend(request.getfixturevalue("backend") if uses_backend else backends.default_backend("cpu"))

@@ -1,4 +1,4 @@
-"""Runs a module's feed-forward children as one fused operator."""
+"""Runs the feed-forward children of one of our layers as one fused operator."""
 
 import numbers
 from collections.abc import Callable
@@ -10,25 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedops._torch import nested_like
-from fusedops.nn._bypass import (
-    LINEAR_LAYERS,
+from fusedops.nn._feedforward_call import FeedForwardCall, Norm
+from fusedops.policy import outcomes
+from fusedops.policy.devices import device_obstacle, dropout_obstacle
+from fusedops.policy.guards import (
+    LINEAR,
     call_obstacle,
     child_obstacle,
+    child_of,
     definer,
     dtype_obstacle,
-    find,
     global_hook_obstacle,
-    is_patched,
     weight_and_bias,
     weights_obstacle,
-    widths,
 )
-from fusedops.nn._device_rules import device_obstacle
-from fusedops.nn._tools import wants_stock_code
-from fusedops.nn._unfused_calls import forget_unfused, note_unfused
-from fusedops.ops.dropout import dropout
-from fusedops.ops.feedforward import fused_feedforward
-from fusedops.ops.gated_feedforward import fused_gated_feedforward
+from fusedops.policy.tools import wants_stock_code
 
 _DROPOUTS = ("torch.nn.modules.dropout.Dropout", "torch.nn.modules.linear.Identity")
 _NORMS = ("torch.nn.modules.normalization.LayerNorm",)
@@ -47,167 +43,102 @@ _ACTIVATION_MODULES = {
 
 @dataclass
 class FeedForwardBlock:
-    """Where a module keeps each part of the formula of `fused_feedforward` or its gated kin, as dotted paths."""
+    """The names under which a layer keeps each part of the formula of `fused_feedforward` or its gated kin."""
 
     linear1: str
     linear2: str
-    activation: str | None  # None: it is `activation_name`
-    dropout1: str | float | None = None  # a number is the rate itself
-    dropout2: str | float | None = None
+    activation: str
+    dropout1: str
+    dropout2: str | None = None
     norm: str | None = None
     norm_first: bool = False
     add_residual: bool = False
-    activation_name: str = ""
     up: str | None = None  # the layer whose result the activation gates
-    gate_half: int | None = None  # or else which half of `linear1` gates the other
-    paths: tuple[str, ...] = field(init=False)
-    _names: tuple[tuple[str, tuple[str, ...]], ...] = field(init=False)
+    names: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         parts = self.linear1, self.up, self.linear2, self.activation, self.dropout1, self.dropout2, self.norm
-        self.paths = tuple(part for part in parts if isinstance(part, str))
-        self._names = tuple((path, tuple(path.split("."))) for path in self.paths)
+        self.names = tuple(part for part in parts if part)
 
     @property
     def operator(self) -> str:
-        return "feedforward" if self.up is None and self.gate_half is None else "gated_feedforward"
+        return "feedforward" if self.up is None else "gated_feedforward"
 
     def obstacle(self, module: nn.Module) -> str | None:
         parts = self._parts(module)
         if obstacle := self._obstacle(parts, in_call=False):
             return obstacle
         weight = weight_and_bias(parts[self.linear1])[0]
-        return device_obstacle(self.operator, weight, weight.dtype, patched=is_patched(module), load=False)
+        return device_obstacle(self.operator, weight, weight.dtype, patched=False, load=False)
 
-    def run(
-        self,
-        module: nn.Module,
-        original: Callable[..., Tensor],
-        x: Any,
-        own_obstacle: Callable[[Any], str | None] | None = None,
-        process_group: Any = None,
-    ) -> Tensor:
-        """Stands in for `original`, the module's own method. `own_obstacle` is as for `note_unfused`."""
-        patched = is_patched(module)
-        if wants_stock_code(patched):
-            return original(module, x)
+    def run(self, module: nn.Module, unfused: Callable[..., Tensor], x: Any, process_group: Any = None) -> Tensor:
+        """Stands in for `unfused(module, x)`."""
+        if wants_stock_code(patched=False):
+            return unfused(module, x)
         parts = self._parts(module)
-        if obstacle := self._obstacle(parts, in_call=True) or self._call_obstacle(parts, x, patched):
-            out = original(module, x)
-            # torch 2.11's Dynamo cannot take the truth of a method, as `or` would.
-            note_unfused(module, obstacle, self.obstacle if own_obstacle is None else own_obstacle)
+        if obstacle := outcomes.as_in_first_run(module, self._call_obstacle, parts, x):
+            out = unfused(module, x)
+            outcomes.note_unfused(module, obstacle, self.obstacle)
             return out
-        forget_unfused(module)
-        fused = self._plain if self.operator == "feedforward" else self._gated
+        outcomes.note_block(module, None)
+        norm = parts[self.norm] if self.norm else None
+        call = FeedForwardCall(
+            first=_in_by_out(parts[self.linear1]),
+            up=_in_by_out(parts[self.up]) if self.up else None,
+            last=_in_by_out(parts[self.linear2]),
+            activation=_activation_name(parts[self.activation]),
+            rates=self._rates(parts),
+            norm=None if norm is None else Norm(*weight_and_bias(norm), float(norm.eps), self.norm_first),
+            add_residual=self.add_residual,
+        )
         if not x.is_nested:
-            return fused(parts, x, process_group)
+            return call.run(x, process_group)
         rows = x.contiguous().values()[: x.numel()].view(-1, x.size(-1))
-        return nested_like(x, fused(parts, rows, process_group))
+        return nested_like(x, call.run(rows, process_group))
 
     def _parts(self, module: nn.Module) -> dict[Any, Any]:
-        return {path: find(module, names) for path, names in self._names}
+        return {name: child_of(module, name) for name in self.names}
+
+    def _rates(self, parts: dict[Any, Any]) -> tuple[float, float]:
+        return _rate(parts[self.dropout1]), _rate(parts[self.dropout2]) if self.dropout2 else 0.0
 
     def _obstacle(self, parts: dict[Any, Any], in_call: bool) -> str | None:
-        for weighted, kinds in (
-            (self.linear1, LINEAR_LAYERS),
-            (self.up, LINEAR_LAYERS),
-            (self.linear2, LINEAR_LAYERS),
-            (self.norm, _NORMS),
-        ):
-            if weighted and (
-                obstacle := child_obstacle(weighted, parts[weighted], kinds)
-                or weights_obstacle(weighted, parts[weighted], in_call)
+        for name in (self.linear1, self.up, self.linear2, self.norm):
+            if name and (
+                obstacle := child_obstacle(name, parts[name], _NORMS if name == self.norm else (LINEAR,))
+                or weights_obstacle(name, parts[name], in_call)
             ):
                 return obstacle
-        for source in (self.dropout1, self.dropout2):
-            if isinstance(source, str) and (obstacle := _dropout_obstacle(source, parts[source])):
+        for name in (self.dropout1, self.dropout2):
+            if name and (obstacle := _rate_obstacle(name, parts[name])):
                 return obstacle
-        if self.activation and (obstacle := _activation_obstacle(self.activation, parts[self.activation])):
+        if obstacle := _activation_obstacle(self.activation, parts[self.activation]):
             return obstacle
         if self.norm and (obstacle := _norm_obstacle(self.norm, parts[self.norm])):
             return obstacle
-        first = widths(parts[self.linear1])
-        if self.operator == "feedforward" and first[0] != widths(parts[self.linear2])[1]:
+        first, up = parts[self.linear1], parts[self.up] if self.up else None
+        if up is None and first.in_features != parts[self.linear2].out_features:
             return f"`{self.linear2}` does not return to the width of the input"
-        if self.up and widths(parts[self.up]) != first:
+        if up is not None and (up.in_features, up.out_features) != (first.in_features, first.out_features):
             return f"`{self.up}` and `{self.linear1}` differ in shape"
         return global_hook_obstacle()
 
-    def _call_obstacle(self, parts: dict[Any, Any], x: Any, patched: bool) -> str | None:
-        if obstacle := call_obstacle(x):
+    def _call_obstacle(self, module: nn.Module, parts: dict[Any, Any], x: Any) -> str | None:
+        if obstacle := self._obstacle(parts, in_call=True) or call_obstacle(x):
             return obstacle
-        for path in (self.linear1, self.up, self.linear2):
-            if path and (obstacle := dtype_obstacle(x, weight_and_bias(parts[path])[0])):
+        for name in (self.linear1, self.up, self.linear2):
+            if name and (obstacle := dtype_obstacle(x, weight_and_bias(parts[name])[0])):
                 return obstacle
-        return device_obstacle(self.operator, x, x.dtype, patched=patched, load=True)
-
-    def _activation(self, parts: dict[Any, Any]) -> str:
-        return _activation_name(parts[self.activation]) if self.activation else self.activation_name
-
-    def _plain(self, parts: dict[Any, Any], x: Tensor, process_group: Any) -> Tensor:
-        weight1, bias1 = _in_by_out(parts[self.linear1])
-        weight2, bias2 = _in_by_out(parts[self.linear2])
-        norm = parts[self.norm] if self.norm else None
-        scale, shift, epsilon = (None, None, 0.0) if norm is None else (*weight_and_bias(norm), float(norm.eps))
-        return fused_feedforward(
-            x,
-            weight1,
-            weight2,
-            bias1,
-            bias2,
-            ln1_scale=scale,
-            ln1_bias=shift,
-            ln2_scale=scale,
-            ln2_bias=shift,
-            dropout1_rate=_rate(parts, self.dropout1),
-            dropout2_rate=_rate(parts, self.dropout2),
-            activation=self._activation(parts),
-            ln1_epsilon=epsilon,
-            ln2_epsilon=epsilon,
-            pre_layer_norm=self.norm_first,
-            layer_norm=norm is not None,
-            add_residual=self.add_residual,
-            process_group=process_group,
-        )
-
-    def _gated(self, parts: dict[Any, Any], x: Tensor, process_group: Any) -> Tensor:
-        """The operator ends with its last product, so the rest of the formula surrounds it."""
-        gate, down = _in_by_out(parts[self.linear1]), _in_by_out(parts[self.linear2])
-        if self.gate_half is None:
-            up = _in_by_out(parts[self.up])
-        else:
-            # Split in the layout of the parameter, which its gradient then has too.
-            weights = [half.t() for half in gate[0].t().chunk(2)]
-            halves = list(zip(weights, (None, None) if gate[1] is None else gate[1].chunk(2), strict=True))
-            gate, up = halves[self.gate_half], halves[1 - self.gate_half]
-        y = fused_gated_feedforward(
-            parts[self.norm](x) if self.norm and self.norm_first else x,
-            gate[0],
-            up[0],
-            down[0],
-            gate[1],
-            up[1],
-            down[1],
-            activation=self._activation(parts),
-            dropout_rate=_rate(parts, self.dropout1),
-            process_group=process_group,
-        )
-        if rate := _rate(parts, self.dropout2):
-            unavailable = device_obstacle("dropout", y, y.dtype, patched=True, load=y.is_cpu)
-            y = F.dropout(y, rate) if unavailable else dropout(y, rate)
-        z = x + y if self.add_residual else y
-        return parts[self.norm](z) if self.norm and not self.norm_first else z
+        obstacle = device_obstacle(self.operator, x, x.dtype, patched=False, load=True)
+        return obstacle or (dropout_obstacle(x, patched=False) if max(self._rates(parts)) > 0 else None)
 
 
 def _in_by_out(linear: Any) -> tuple[Tensor, Tensor | None]:
     weight, bias = weight_and_bias(linear)
-    return weight.t() if isinstance(linear, nn.Linear) else weight, bias
+    return weight.t(), bias
 
 
-def _rate(parts: dict[Any, Any], source: str | float | None) -> float:
-    if not isinstance(source, str):
-        return source or 0.0
-    layer = parts[source]
+def _rate(layer: Any) -> float:
     return float(layer.p) if isinstance(layer, nn.Dropout) and layer.training else 0.0
 
 
@@ -218,7 +149,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, (float, int, numbers.Real))
 
 
-def _dropout_obstacle(path: str, layer: Any) -> str | None:
+def _rate_obstacle(path: str, layer: Any) -> str | None:
     if obstacle := child_obstacle(path, layer, _DROPOUTS):
         return obstacle
     if isinstance(layer, nn.Dropout) and not (_is_number(layer.p) and 0 <= layer.p <= 1):
@@ -239,7 +170,7 @@ def _activation_name(activation: Any) -> str:
     for function, name in _ACTIVATION_FUNCTIONS:
         if activation is function:
             return name
-    return _ACTIVATION_MODULES.get(definer(activation), "")
+    return _ACTIVATION_MODULES.get(definer(activation), "") if isinstance(activation, nn.Module) else ""
 
 
 def _activation_obstacle(path: str, activation: Any) -> str | None:

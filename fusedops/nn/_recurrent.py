@@ -7,24 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fusedops.nn import _tools
-from fusedops.nn._bypass import call_obstacle, dtype_obstacle, is_autocast, unusual_tensor, unusual_weight
-from fusedops.nn._device_rules import compute_capability, device_obstacle, recurrence_obstacle
-from fusedops.nn._unfused_calls import forget_unfused, note_unfused
-from fusedops.ops._recurrent.onnx import was_packed_in_trace
-
-WAS_TORCH_LAYER = "_fusedops_was_torch_gru"  # on a patched instance of any of the layers; pickles fix the name
-
-_FIRST_CUDNN_WITH_BFLOAT16 = 91300
-
-Weights = list[Tensor | None]  # for both directions of each layer, as the operators take them
+from fusedops._torch import dynamo_forbids_breaks
+from fusedops.nn import _recurrent_stack
+from fusedops.nn._recurrent_stack import Weights
+from fusedops.policy import outcomes, tools
+from fusedops.policy.devices import device_obstacle, dropout_obstacle
+from fusedops.policy.guards import call_obstacle, dtype_obstacle, is_autocast, unusual_tensor, unusual_weight
+from fusedops.runtime.stored.released import reopen_recurrent_layer
 
 
 class RecurrentLayer(nn.RNNBase):
-    """The layers derive from RNNBase because torch.compile refuses every subclass of torch's own three.
-
-    They need no attribute that torch's lack, so one of those becomes one of these by a change of __class__ alone.
-    """
+    """The layers derive from RNNBase because torch.compile refuses every subclass of torch's own three."""
 
     _STOCK: ClassVar[type[nn.RNNBase]]
     _OPERATOR: ClassVar[str]
@@ -40,33 +33,25 @@ class RecurrentLayer(nn.RNNBase):
     def _has_stock_cell(self) -> bool:
         return True
 
-    def _autocast_dtype(self, x: Tensor, packed: bool) -> torch.dtype | None:
-        """The dtype in which a vendor's kernel runs the whole of torch's layer under autocast, if one does."""
-        if not x.is_cuda:
-            return None
-        return _cuda_autocast_dtype(x.device, x.dtype, torch.get_autocast_dtype("cuda"), torch.backends.cudnn.enabled)
-
-    def _faster_vendor(self, x: Tensor, packed: bool) -> str | None:
-        return recurrence_obstacle(x, self.hidden_size)
-
     def _forward(self, input: Any, hx: Any) -> Any:
-        if _tools.is_fx_leaf(self, input):
-            return _tools.call_as_fx_leaf(self, input, hx)
+        if tools.is_fx_leaf(self, input):
+            return tools.call_as_fx_leaf(self, input, hx)
         x, batch_sizes = input[:2] if isinstance(input, PackedSequence) else (input, None)
-        if self._is_traced_as_stock(batch_sizes):
-            return self._run_torchs(input, hx)
         weights, packed = self._weights(), batch_sizes is not None
         single = len(self._STATE_NAMES) == 1
         states = (hx,) if single and hx is not None else hx
         # For a cell that torch lacks, the operator has the last word.
-        if self._has_stock_cell() and (obstacle := self._call_obstacle(x, packed, states, weights)):
+        if self._has_stock_cell() and (
+            obstacle := outcomes.as_in_first_run(self, RecurrentLayer._call_obstacle, x, states, weights)
+        ):
             result = self._run_torchs(input, hx)
-            note_unfused(self, obstacle, RecurrentLayer._obstacle)
+            outcomes.note_unfused(self, obstacle, RecurrentLayer._obstacle)
             return result
         if isinstance(weights[0], Tensor) and dtype_obstacle(x, weights[0]):
             raise ValueError(f"{self._title()}: input must have the weights' dtype, {weights[0].dtype}, got {x.dtype}")
-        forget_unfused(self)
-        if is_autocast(x) and (dtype := self._autocast_dtype(x, packed)) is not None:
+        outcomes.note_block(self, None)
+        is_plain_lstm = self.mode == "LSTM" and not (packed or self.proj_size)
+        if is_autocast(x) and (dtype := _recurrent_stack.autocast_dtype(x, is_plain_lstm)) is not None:
             with torch.autocast(x.device.type, enabled=False):
                 out, lasts = self._run_in(dtype, input, states, weights)
         else:
@@ -76,23 +61,14 @@ class RecurrentLayer(nn.RNNBase):
     def _title(self) -> str:
         return self._STOCK.__name__
 
-    def _is_patched(self) -> bool:
-        return WAS_TORCH_LAYER in self.__dict__
-
-    def _is_traced_as_stock(self, batch_sizes: Tensor | None) -> bool:
-        """The operators have ONNX nodes of their own, which unlike torch's take sequences that arrive packed."""
-        if not (self._is_patched() and self._has_stock_cell() and torch.jit.is_tracing()):
-            return False
-        return batch_sizes is None or not _tools.is_exporting_to_onnx() or was_packed_in_trace(batch_sizes)
-
     def _obstacle(self) -> str | None:
         # The parameters, since to read a parametrized weight is to run someone's code.
         weights: list[Any] = list(self.parameters())
         if not (self._has_stock_cell() and weights):
             return None
-        return _weights_obstacle(weights, in_call=False) or self._device_obstacle(weights[0], packed=True, load=False)
+        return _weights_obstacle(weights, in_call=False) or self._device_obstacle(weights[0], load=False)
 
-    def _call_obstacle(self, x: Any, packed: bool, states: Any, weights: list[Any]) -> str | None:
+    def _call_obstacle(self, x: Any, states: Any, weights: list[Any]) -> str | None:
         if obstacle := _weights_obstacle(weights, in_call=True) or call_obstacle(x) or dtype_obstacle(x, weights[0]):
             return obstacle
         if states is not None:
@@ -103,19 +79,16 @@ class RecurrentLayer(nn.RNNBase):
                     return f"`{name}` is {kind}"
                 if dtype_obstacle(state, weights[0]):
                     return f"`{name}` is {state.dtype} and its weights are {weights[0].dtype}"
-        return None if _tools.is_exporting_to_onnx() else self._device_obstacle(x, packed, load=True)
+        if self.training and self.dropout > 0 and (obstacle := dropout_obstacle(x, patched=False)):
+            return obstacle
+        return None if tools.is_exporting_to_onnx() else self._device_obstacle(x, load=True)
 
-    def _device_obstacle(self, x: Tensor, packed: bool, load: bool) -> str | None:
-        patched = self._is_patched()
-        slower = self._faster_vendor(x, packed) if patched else None
-        # torch's layer would break the graph, or tie it to one length.
-        if slower and not _tools.needs_whole_graph():
-            return slower
-        return device_obstacle(self._OPERATOR, x, x.dtype, patched=patched, load=load)
+    def _device_obstacle(self, x: Tensor, load: bool) -> str | None:
+        return device_obstacle(self._OPERATOR, x, x.dtype, patched=False, load=load)
 
     def _run_torchs(self, input: Any, hx: Any) -> Any:
         forward: Any = self._STOCK.forward
-        if torch.compiler.is_dynamo_compiling() and not _tools.needs_whole_graph():
+        if torch.compiler.is_dynamo_compiling() and not dynamo_forbids_breaks():
             forward = torch.compiler.disable(forward)  # Dynamo would unroll it, and so leaves a stock one alone
         return forward(self, input, hx)
 
@@ -167,29 +140,23 @@ class RecurrentLayer(nn.RNNBase):
             raise RuntimeError(
                 f"{self._title()}: input.size(-1) must be input_size, {self.input_size}, got {x.shape[-1]}"
             )
-        if self.num_layers == 1:
-            return self._run_layer(x, states, weights, batch_sizes)
-        count, lasts = 2 * self._WEIGHT_SLOTS, []
-        for layer, firsts in enumerate(zip(*[state.chunk(self.num_layers) for state in states], strict=True)):
-            if layer > 0 and self.training and self.dropout > 0:
-                x = nn.functional.dropout(x, self.dropout)
-            x, *last = self._run_layer(x, firsts, weights[count * layer : count * (layer + 1)], batch_sizes)
-            lasts.append(last)
-        return x, *[torch.cat(each) for each in zip(*lasts, strict=True)]
+        rate = self.dropout if self.training else 0.0
+        return _recurrent_stack.run(self._run_layer, self.num_layers, rate, x, states, weights, batch_sizes)
 
     def _weights(self) -> Weights:
         # By name, not from RNNBase's cached list, which functional_call and parametrizations leave stale.
-        slots, parameters = self._WEIGHT_SLOTS, self._parameters
-        weights: Weights = [None] * (2 * slots * self.num_layers)
-        stride = slots if self.bidirectional else 2 * slots
-        for index, names in enumerate(self._all_weights):
-            places = (0, 1, 4) if len(names) == 3 else (0, 1, 2, 3, 4)  # a projection may come without biases
-            for place, name in zip(places, names, strict=False):
-                weights[stride * index + place] = parameters[name] if name in parameters else getattr(self, name)
-        return weights
+        own: dict[str, Any] = self._parameters
+        directions = [
+            [own[name] if name in own else getattr(self, name) for name in each] for each in self._all_weights
+        ]
+        return _recurrent_stack.in_slots(directions, self._WEIGHT_SLOTS, self.bidirectional)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        reopen_recurrent_layer(self, self._STOCK)
 
     def __prepare_scriptable__(self) -> NoReturn:
-        _tools.refuse_script(self, self._is_patched())
+        tools.refuse_script(self, patched=False)
 
 
 def _weights_obstacle(weights: Weights, in_call: bool) -> str | None:
@@ -197,14 +164,6 @@ def _weights_obstacle(weights: Weights, in_call: bool) -> str | None:
         if weight is not None and (kind := unusual_weight(weight, in_call)):
             return f"it holds {kind}"
     return None
-
-
-@_tools.traced_as_constant
-def _cuda_autocast_dtype(device: torch.device, given: torch.dtype, lower: torch.dtype, cudnn: bool) -> torch.dtype:
-    """torch runs cuDNN's recurrences in float16 whatever dtype autocast was given, and its own in that dtype."""
-    if cudnn and given == torch.bfloat16 and (capability := compute_capability(device)) is not None:
-        cudnn = capability >= 8 and (torch.backends.cudnn.version() or 0) >= _FIRST_CUDNN_WITH_BFLOAT16
-    return torch.float16 if cudnn else lower
 
 
 def _count_sequences(packed: PackedSequence, states: Sequence[Tensor] | None) -> Any:

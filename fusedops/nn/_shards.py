@@ -46,6 +46,15 @@ def summed(last: nn.Linear, hidden: Tensor, group: "dist.ProcessGroup") -> Tenso
     return total
 
 
+def may_drop(layer: nn.Module) -> bool:
+    """The operator draws seeds only then, and unfused code must leave the generator where the operator would."""
+    return (
+        bool(layer.training and 0 < layer.p < 1)
+        if isinstance(layer, nn.Dropout)
+        else not isinstance(layer, nn.Identity)
+    )
+
+
 @contextlib.contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     is_cpu = device.type == "cpu"

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fusedops.nn._feedforward_block import FeedForwardBlock
-from fusedops.nn._shards import Uncopied, keep_own_shard, seeded, summed
-from fusedops.nn._tools import refuse_script
+from fusedops.nn._shards import Uncopied, keep_own_shard, may_drop, seeded, summed
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._sharding import Share
+from fusedops.policy.tools import refuse_script
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -85,7 +85,7 @@ class FeedForward(nn.Module):
         return None if self._group is None else self._group.group
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._block().run(self, type(self)._unfused, x, process_group=self.process_group)
+        return self._block().run(self, type(self)._unfused, x, self.process_group)
 
     def _block(self) -> FeedForwardBlock:
         return _BLOCKS[None if self.norm2 is None else "norm2", bool(self.norm_first), bool(self.add_residual)]
@@ -104,9 +104,11 @@ class FeedForward(nn.Module):
 
     def _unfused_shard(self, a: Tensor, group: "dist.ProcessGroup") -> Tensor:
         """As in the operator, the first mask differs between the ranks, and the second is rank 0's."""
-        seeds = draw_seeds(2, a.device)
-        dist.broadcast(seeds[1:], group=group, group_src=0)
-        first_seed, second_seed = seeds.tolist()
+        first_seed = second_seed = 0
+        if may_drop(self.dropout) or may_drop(self.dropout2):
+            seeds = draw_seeds(2, a.device)
+            dist.broadcast(seeds[1:], group=group, group_src=0)
+            first_seed, second_seed = seeds.tolist()
         hidden = self.activation(self.linear1(Share.apply(a, group)))
         with seeded(a.device, first_seed + group.rank()):
             hidden = self.dropout(hidden)

@@ -7,17 +7,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from fusedops.nn._attention_block import (
+from fusedops.nn._attention_call import (
     AttentionCall,
     linears_of,
     module_obstacle,
-    resting_device_obstacle,
     unknown_option,
 )
-from fusedops.nn._bypass import is_autocast
-from fusedops.nn._tools import call_as_fx_leaf, is_fx_leaf, refuse_script, wants_stock_code
-from fusedops.nn._unfused_calls import forget_unfused, note_unfused
 from fusedops.ops.gate_attention.formula import attend, split_heads
+from fusedops.policy import outcomes
+from fusedops.policy.devices import device_obstacle
+from fusedops.policy.guards import is_autocast, weight_and_bias
+from fusedops.policy.tools import call_as_fx_leaf, is_fx_leaf, refuse_script, wants_stock_code
 
 _NAME = f"{__name__}.GateAttention"
 
@@ -101,20 +101,23 @@ class GateAttention(nn.Module):
         if wants_stock_code(patched=False):
             return self._unfused(q_x, kv_x, biases)
         call = AttentionCall(linears_of(self), q_x, kv_x, biases, self.no_heads, rounds_weights=True)
-        if obstacle := (
-            module_obstacle(self, _NAME, call.linears, in_call=True)
-            or call.tensors_obstacle()
-            or call.device_obstacle(patched=False)
-        ):
+        if obstacle := outcomes.as_in_first_run(self, GateAttention._call_obstacle, call):
             out = self._unfused(q_x, kv_x, biases)
-            note_unfused(self, obstacle, GateAttention._obstacle)
+            outcomes.note_unfused(self, obstacle, GateAttention._obstacle)
             return out
-        forget_unfused(self)
+        outcomes.note_block(self, None)
         return call.fused()
 
     def _obstacle(self) -> str | None:
         linears = linears_of(self)
-        return module_obstacle(self, _NAME, linears, in_call=False) or resting_device_obstacle(linears, patched=False)
+        if obstacle := module_obstacle(self, _NAME, linears, in_call=False):
+            return obstacle
+        weight = weight_and_bias(linears["linear_q"])[0]
+        return device_obstacle("gate_attention", weight, weight.dtype, patched=False, load=False)
+
+    def _call_obstacle(self, call: AttentionCall) -> str | None:
+        obstacle = module_obstacle(self, _NAME, call.linears, in_call=True)
+        return obstacle or call.tensors_obstacle() or call.device_obstacle(patched=False)
 
     def _unfused(self, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor]) -> Tensor:
         return self._wrap_up(attend(*self._prep_qkv(q_x, kv_x), biases), q_x)

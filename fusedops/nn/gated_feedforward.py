@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fusedops.nn._feedforward_block import FeedForwardBlock
-from fusedops.nn._shards import keep_own_shard, seeded, summed
-from fusedops.nn._tools import refuse_script
+from fusedops.nn._shards import keep_own_shard, may_drop, seeded, summed
 from fusedops.nn.feedforward import _activation_layer
 from fusedops.ops._dropout import draw_seeds
 from fusedops.ops._sharding import Share
+from fusedops.policy.tools import refuse_script
 
 _BLOCK = FeedForwardBlock("gate_proj", "down_proj", "act_fn", "dropout", up="up_proj")
 
@@ -55,7 +55,7 @@ class GatedFeedForward(nn.Module):
         return None if self._group is None else self._group.group
 
     def forward(self, x: Tensor) -> Tensor:
-        return _BLOCK.run(self, type(self)._unfused, x, process_group=self.process_group)
+        return _BLOCK.run(self, type(self)._unfused, x, self.process_group)
 
     def _obstacle(self) -> str | None:
         return _BLOCK.obstacle(self)
@@ -68,7 +68,8 @@ class GatedFeedForward(nn.Module):
             out: Tensor = self.down_proj(self.dropout(hidden))
             return out
         # As in the operator, ranks that were seeded alike still draw different masks.
-        with seeded(x.device, int(draw_seeds(1, x.device)) + group.rank()):
+        seed = int(draw_seeds(1, x.device)) if may_drop(self.dropout) else 0
+        with seeded(x.device, seed + group.rank()):
             hidden = self.dropout(hidden)
         return summed(self.down_proj, hidden, group)
 

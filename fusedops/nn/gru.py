@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fusedops.nn._recurrent import RecurrentLayer, Weights
+from fusedops.nn._recurrent import RecurrentLayer
+from fusedops.nn._recurrent_stack import Weights
 from fusedops.ops.gru import gru_layer
 
 
@@ -20,8 +21,6 @@ class GRU(RecurrentLayer):
 
     _STOCK = nn.GRU
     _OPERATOR = "gru"
-
-    reset_after: bool = True  # a patched nn.GRU has none of its own
 
     def __init__(
         self,

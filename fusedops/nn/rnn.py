@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fusedops.nn._recurrent import RecurrentLayer, Weights
+from fusedops.nn._recurrent import RecurrentLayer
+from fusedops.nn._recurrent_stack import Weights
 from fusedops.ops.rnn import rnn_layer
 
 

@@ -1,26 +1,18 @@
-"""Drop-ins for torch's transformer layers. Attention is torch's own, and the feed-forward half is fused.
+"""Drop-ins for torch's transformer layers. Attention is torch's own, and the feed-forward half is fused."""
 
-`fusedops.patch` lends these `forward` methods to torch's classes, so they use nothing that those lack.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from fusedops.nn._bypass import definer
-from fusedops.nn._device_rules import device_obstacle
 from fusedops.nn._feedforward_block import FeedForwardBlock
-from fusedops.nn._size_rules import TOO_SMALL, is_small_inference
-from fusedops.nn._tools import call_as_fx_leaf, is_fx_leaf, refuse_script, wants_stock_code
-from fusedops.nn._unfused_calls import note_left_alone, note_unfused
+from fusedops.policy import outcomes
+from fusedops.policy.guards import definer
+from fusedops.policy.tools import call_as_fx_leaf, is_fx_leaf, refuse_script
 
-ENCODER_LAYER = "torch.nn.modules.transformer.TransformerEncoderLayer"
-DECODER_LAYER = "torch.nn.modules.transformer.TransformerDecoderLayer"
+_ENCODER_LAYER = "torch.nn.modules.transformer.TransformerEncoderLayer"
+_DECODER_LAYER = "torch.nn.modules.transformer.TransformerDecoderLayer"
 
-_NO_MASKS = (None, None, False)
 _BLOCKS = {
     (is_decoder, norm_first): FeedForwardBlock("linear1", "linear2", "activation", "dropout", *last, norm_first, True)
     for is_decoder, last in ((False, ("dropout2", "norm2")), (True, ("dropout3", "norm3")))
@@ -40,7 +32,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     ) -> Tensor:
         if is_fx_leaf(self, src):
             return call_as_fx_leaf(self, src, src_mask, src_key_padding_mask, is_causal)
-        return _feedforward_half(self, encoder_attention(self, src, src_mask, src_key_padding_mask, is_causal))
+        return _feedforward_half(self, _encoder_attention(self, src, src_mask, src_key_padding_mask, is_causal))
+
+    def _obstacle(self) -> str | None:
+        return _obstacle(self)
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_script(self, patched=False)
@@ -65,40 +60,16 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
             return call_as_fx_leaf(self, tgt, memory, *masks, tgt_is_causal, memory_is_causal)
         own = (tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         cross = (memory_mask, memory_key_padding_mask, memory_is_causal)
-        return _feedforward_half(self, decoder_attention(self, tgt, memory, own, cross))
+        return _feedforward_half(self, _decoder_attention(self, tgt, memory, own, cross))
+
+    def _obstacle(self) -> str | None:
+        return _obstacle(self)
 
     def __prepare_scriptable__(self) -> NoReturn:
         refuse_script(self, patched=False)
 
 
-@dataclass(frozen=True)
-class TorchLayerBlock:
-    """One of torch's two layers, patched."""
-
-    forward: Callable[..., Tensor]
-    input: str  # the name of its first argument
-
-    def obstacle(self, module: nn.Module) -> str | None:
-        return _obstacle(module)
-
-    def run(self, module: nn.Module, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        """Where no layer could be fused, torch's whole `forward` runs, with its fast path."""
-        x = args[0] if args else kwargs.get(self.input)
-        if not isinstance(x, Tensor) or wants_stock_code(patched=True):
-            return original(module, *args, **kwargs)
-        if is_small_inference(module, x, "torch_layer"):
-            note_left_alone(module, TOO_SMALL)
-            return original(module, *args, **kwargs)
-        if obstacle := device_obstacle("feedforward", x, x.dtype, patched=True, load=True):
-            out = original(module, *args, **kwargs)
-            note_unfused(module, obstacle, _obstacle)
-            return out
-        return self.forward(module, *args, **kwargs)
-
-
-def encoder_attention(
-    layer: Any, src: Tensor, mask: Tensor | None = None, padding: Tensor | None = None, is_causal: bool = False
-) -> Tensor:
+def _encoder_attention(layer: Any, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool) -> Tensor:
     """All of the layer that comes before its feed-forward half."""
     mask, padding = _additive(mask, src), _additive(padding, src)
     if layer.norm_first:
@@ -106,7 +77,7 @@ def encoder_attention(
     return layer.norm1(src + layer._sa_block(src, mask, padding, is_causal=is_causal))
 
 
-def decoder_attention(layer: Any, tgt: Tensor, memory: Tensor, own: Any = _NO_MASKS, cross: Any = _NO_MASKS) -> Tensor:
+def _decoder_attention(layer: Any, tgt: Tensor, memory: Tensor, own: Any, cross: Any) -> Tensor:
     """`own` and `cross` are the mask, the padding mask and the causal flag of each attention."""
     if layer.norm_first:
         x = tgt + layer._sa_block(layer.norm1(tgt), *own)
@@ -131,12 +102,12 @@ def _obstacle(layer: nn.Module) -> str | None:
 
 
 def _override_obstacle(layer: nn.Module) -> str | None:
-    return None if definer(layer, "_ff_block") in (ENCODER_LAYER, DECODER_LAYER) else "`_ff_block` is overridden"
+    return None if definer(layer, "_ff_block") in (_ENCODER_LAYER, _DECODER_LAYER) else "`_ff_block` is overridden"
 
 
 def _feedforward_half(layer: Any, x: Tensor) -> Tensor:
     if obstacle := _override_obstacle(layer):
-        note_unfused(layer, obstacle, _obstacle)
+        outcomes.note_unfused(layer, obstacle, _obstacle)
         return _unfused_half(layer, x)
     return _block_of(layer).run(layer, _unfused_half, x)
 

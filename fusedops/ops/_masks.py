@@ -118,7 +118,7 @@ def _matches_torch() -> bool:
     # These two draw from the default generator, and rewinding it would hand another thread's words out again.
     if threading.active_count() == 1:
         checks[_by_dropout] = checks[_by_attention] = torch.default_generator
-    with _torch.without_torch_functions():
+    with _torch.without_torch_function():
         for by_torch, generator in checks.items():
             before = generator.get_state()
             if len(before) != _STATE_BYTES:

@@ -1,32 +1,32 @@
-"""Fuses an existing model in place."""
+"""Fuses an existing model in place. It changes no class, no code and no global."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from fusedops.nn._bypass import STOCK_CLASS, definer
-from fusedops.nn._unfused_calls import forget_unfused, last_call_obstacle
-from fusedops.nn.feedforward import FeedForward
-from fusedops.nn.gate_attention import GateAttention
-from fusedops.nn.gated_feedforward import GatedFeedForward
-from fusedops.nn.transformer import TransformerDecoderLayer, TransformerEncoderLayer
-from fusedops.patching import calls, finding, known_blocks, logits, recurrent
-from fusedops.patching.classes import PATCH, blank, change_class, patched_class, rebased
-from fusedops.patching.registering import registered_block
-from fusedops.patching.report import PatchReport
+from fusedops.patching import entries, evoformer, logits, scope
+from fusedops.patching.blocks import Proof, ProvedBlock, unary_methods
+from fusedops.patching.registering import RegisteredBlock, registration_of
+from fusedops.patching.report import PatchReport, report_on
+from fusedops.policy import outcomes
+from fusedops.policy.guards import PATCH
+from fusedops.policy.limits import NARROWEST_LINEAR
 
-_DROPS_LOGITS = "returns None for its logits when it trains with labels"
-_NO_HEAD = "keep_logits=False changes nothing: no module has both a linear head and a cross-entropy loss"
+# torch's own layers that make a call which we answer, or that may be checkpointed around some.
+_TORCH_LAYERS = (
+    *(nn.Sequential, nn.Linear, nn.Dropout, nn.RMSNorm, nn.CrossEntropyLoss, nn.RNNBase, nn.MultiheadAttention),
+    *(nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer),
+)
 
 
 def patch(model: nn.Module, *, keep_logits: bool | None = None) -> PatchReport:
     """Makes `model` run on the fused operators, wherever they compute what its own code does.
 
-    That is its feed-forwards, RMS norms, gated attention and recurrent layers, and its calls of attention, dropout and
-    cross-entropy. Parameters, `state_dict` keys and hooks stay as they are. A block whose children have hooks, adapters
-    or unusual weights runs its original code for as long as they do, and so does one where we could fail or be slower.
-    Patching twice changes nothing, and gives a current report.
+    The model's own code still runs. Its calls of attention, dropout, cross-entropy, RMS norm, recurrences and matrix
+    products go to our kernels where those are faster, and a method that is proved to be a feed-forward or an RMS norm
+    runs as one operator. Classes, parameters, `state_dict` keys and hooks stay as they are. Patching twice changes
+    nothing, and reports what has run since.
 
     Args:
         keep_logits: False lets a language model that trains with labels fuse its head with its loss, and return None
@@ -35,38 +35,22 @@ def patch(model: nn.Module, *, keep_logits: bool | None = None) -> PatchReport:
     _check_module("patch", model)
     if not (keep_logits is None or isinstance(keep_logits, bool)):
         raise TypeError(f"patch: keep_logits must be True, False or None, got {keep_logits!r}")
-    report, covered = PatchReport({}, {}), set[nn.Module]()
-    for name, module in model.named_modules():
-        if isinstance(module, recurrent.LAYERS):
-            obstacle, note = recurrent.patch_layer(module)
-            report.notes.update({name: note} if note else {})
-            _report_block(report, name, module, obstacle)
-        elif isinstance(module, (FeedForward, GatedFeedForward, GateAttention)):
-            _report_block(report, name, module, module._obstacle())
-        elif isinstance(module, (TransformerEncoderLayer, TransformerDecoderLayer)):
-            _report_block(report, name, module, finding.block_of(type(module), "forward").obstacle(module))
-        elif _can_change_class(module):
-            _patch_module(report, name, module, covered)
-            _set_keep_logits(report, name, module, keep_logits)
-    if keep_logits is False and not any(logits.DROPS_LOGITS in vars(module) for module in model.modules()):
-        report.notes[""] = _NO_HEAD
-    return report
+    proofs: dict[tuple[type, str], tuple[Proof, ...]] = {}  # shared by the layers of the model
+    for module in reversed(list(model.modules())):  # children first
+        if _gains_from_entries(module):
+            blocks = _find_blocks(module, proofs)
+            entries.attach(module, scope.role_of(module), ["forward", *blocks.keys() - {"forward"}]).blocks |= blocks
+    if keep_logits is not None:
+        _set_heads(model, [] if keep_logits else logits.find_heads(model))
+    return report_on(model, wants_head=keep_logits is False)
 
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. Layers that were built from `fusedops.nn` stay."""
     _check_module("unpatch", model)
     for module in model.modules():
-        forget_unfused(module)
-        vars(module).pop(logits.DROPS_LOGITS, None)
-        recurrent.unpatch_layer(module)
-        if arguments := _patch_of(module):
-            change_class(module, rebased(type(module), patched_class(*arguments), arguments[0]))
-
-
-def _patch_of(module: nn.Module) -> Any:
-    """The arguments that made its class, if it is patched."""
-    return getattr(type(module), PATCH, None)
+        outcomes.forget(module)
+        entries.detach(module)
 
 
 def _check_module(function: str, model: Any) -> None:
@@ -74,81 +58,40 @@ def _check_module(function: str, model: Any) -> None:
         raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _can_change_class(module: nn.Module) -> bool:
-    """Not where torch has made a class for the one instance, or where the class pickles itself in a way of its own."""
-    cls: Any = getattr(type(module), STOCK_CLASS, type(module))
-    return not (
-        isinstance(module, (torch.jit.ScriptModule, nn.modules.lazy.LazyModuleMixin))
-        or ("parametrizations" in module._modules and not _patch_of(module))
-        or cls.__reduce_ex__ is not object.__reduce_ex__
-        or cls.__reduce__ is not object.__reduce__
-        or cls.__module__.startswith("fusedops.")
-    )
+def _gains_from_entries(module: nn.Module) -> bool:
+    if not entries.can_have_entries(module) or isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+        return False
+    package = str(type(module).forward.__module__).partition(".")[0]
+    if package == "torch" and isinstance(module, nn.Linear):
+        return min(module.in_features, module.out_features) >= NARROWEST_LINEAR
+    is_registered = registration_of(type(module)) is not None
+    return is_registered or (isinstance(module, _TORCH_LAYERS) if package == "torch" else package != "fusedops")
 
 
-def _report_block(report: PatchReport, name: str, module: nn.Module, obstacle: str | None) -> None:
-    if obstacle := obstacle or last_call_obstacle(module):
-        report.skipped[name] = obstacle
-    else:
-        report.fused[name] = type(module).__name__
+def _find_blocks(module: nn.Module, proofs: dict[tuple[type, str], tuple[Proof, ...]]) -> dict[str, Any]:
+    """The methods that are blocks, and those that resemble one, which may become one when an adapter is merged."""
+    cls = type(module)
+    evoformer.register_if_known(cls)
+    if registration_of(cls):
+        return {"forward": RegisteredBlock()}
+    known = vars(module)[PATCH].blocks if PATCH in vars(module) else {}
+    blocks, resembling = dict(known), {}
+    for name in unary_methods(cls) if scope.role_of(module) in (scope.GENERAL, scope.FAST_PATH) else ():
+        block = known.get(name) or ProvedBlock(name, proofs.get((cls, name), ()))
+        proof = block.prepare(module)
+        proofs[cls, name] = block.proofs
+        if proof and proof.pattern is not None:
+            blocks[name] = block
+        elif proof and proof.resembles_block:
+            resembling = {name: block}  # a helper comes after the `forward` that calls it
+    is_around_one = any(PATCH in vars(each) and vars(each)[PATCH].blocks for each in module.modules())
+    return blocks or ({} if is_around_one and "forward" in resembling else resembling)
 
 
-def _patch_module(report: PatchReport, name: str, module: nn.Module, covered: set[nn.Module]) -> None:
-    stock, blocks_before, attributes_before, layers_before = before = _patch_of(module) or (type(module), (), (), ())
-    blocks, refusal = _find_blocks(module, stock, covered)
-    blocks = tuple(sorted({*blocks_before, *blocks}))
-    attributes = finding.function_attributes(module)
-    # The code of a known or registered block is run as it was tried.
-    layers = set() if module in covered or known_blocks.known_name(stock) else finding.linear_layers(module, blocks)
-    kinds = finding.kinds_of_call(module) | ({calls.LINEAR} if layers else set())
-    after = stock, blocks, tuple(sorted({*attributes_before, *attributes})), tuple(sorted({*layers_before, *layers}))
-    if (blocks or kinds) and (after != before or not _patch_of(module)):
-        try:
-            new = patched_class(*after)
-        except Exception as error:  # from the class's own `__init_subclass__`
-            report.skipped[name] = f"its class takes no subclass: {error}"
-            return
-        change_class(module, rebased(type(module), patched_class(*before), new) if _patch_of(module) else new)
-    if blocks:
-        obstacles = [finding.block_of(stock, method).obstacle(module) for method in blocks]
-        _report_block(report, name, module, obstacles[0] if all(obstacles) else None)
-    elif refusal:
-        report.skipped[name] = refusal
-    if kinds := _usable(module, kinds - {calls.NORM} if blocks else kinds):
-        report.calls[name] = ", ".join(sorted(kinds))
-
-
-def _find_blocks(module: nn.Module, stock: Any, covered: set[nn.Module]) -> tuple[tuple[str, ...], str | None]:
-    """The methods to fuse, or else why there are none. Adds the children that they stand for to `covered`."""
-    if registered_block(stock):
-        covered.update(module.modules())
-        return ("forward",), None
-    if known := known_blocks.known_name(stock):
-        # Asked of the class: a wrapper on the instance, such as accelerate's, goes on to call the class's method.
-        if definer(blank(stock)) != known:
-            return (), f"{stock.__name__} overrides `forward`"
-        refusal = known_blocks.disagreement(module, known_blocks.KNOWN_BLOCKS[known])
-        return () if refusal else ("forward",), refusal
-    if module in covered:
-        return (), None
-    found = finding.recognise(module)
-    covered.update(map(module.get_submodule, found.covered))
-    return found.methods, found.near_miss
-
-
-def _usable(module: Any, kinds: set[str]) -> set[str]:
-    """Leaves out of the report the calls that cannot be ours, as the module is now."""
-    if getattr(getattr(module, "config", None), "_attn_implementation", None) not in (None, "sdpa"):
-        kinds = kinds - {calls.ATTENTION}
-    weight = next(module.parameters(), None)
-    return {kind for kind in kinds if weight is None or not calls.device_keeps_torchs(kind, weight, load=False)}
-
-
-def _set_keep_logits(report: PatchReport, name: str, module: nn.Module, keep_logits: bool | None) -> None:
-    if keep_logits:
-        vars(module).pop(logits.DROPS_LOGITS, None)
-    elif keep_logits is False and calls.LOSS in finding.kinds_of_call(module) and (head := logits.find_head(module)):
-        vars(module)[logits.DROPS_LOGITS] = head
-    if logits.DROPS_LOGITS in vars(module):
-        obstacle = logits.head_obstacle(module) or last_call_obstacle(module)
-        report.notes[name] = f"keeps its logits, because {obstacle}" if obstacle else _DROPS_LOGITS
+def _set_heads(model: nn.Module, heads: list[str]) -> None:
+    """Each module above a head may be the outermost one that is called."""
+    for path, module in model.named_modules():
+        if PATCH in vars(module):
+            prefix = f"{path}." if path else ""
+            below = (head.removeprefix(prefix) for head in heads if head.startswith(prefix))
+            vars(module)[PATCH].head = next(below, None)

@@ -1,102 +1,81 @@
-"""Reads which names a function uses, and copies it with other values for them. No source text is needed."""
+"""Lists what a function's code can reach, without running it."""
 
 import dis
 import functools
-import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
-# The interpreter reads these from a function's globals without asking `__missing__`.
-_MODULE_NAMES = ("__name__", "__package__", "__spec__", "__builtins__", "__file__", "__loader__")
-_NAMESPACE_BUILTINS = {"globals", "eval", "exec"}
-_COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
+# Instructions that work only on local variables and on values that the function already holds, from Python 3.10 to
+# 3.15. Any other refuses the function: a store, an import, a `with`, a `try`, an inner function, or a new instruction.
+_HARMLESS = (
+    *("LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_ASSERTION_ERROR", "LOAD_COMMON_CONSTANT"),
+    *("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "DELETE_FAST"),
+    *("CALL", "PRECALL", "KW_NAMES", "PUSH_NULL", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS"),
+    *("JUMP", "POP_JUMP", "NOT_TAKEN", "GET_ITER", "FOR_ITER", "END_FOR", "POP_ITER", "UNPACK_SEQUENCE"),
+    *("BUILD_TUPLE", "BUILD_LIST", "BUILD_SLICE", "BUILD_STRING", "LIST_EXTEND", "FORMAT_"),
+    *("POP_TOP", "COPY", "SWAP", "DUP_TOP", "ROT_", "NOP", "RESUME"),
+)
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_NONE_TESTS = ("POP_JUMP_IF_NO", "POP_JUMP_FORWARD_IF_NO")
+
+SELF, GLOBAL, CLOSURE = "self", "global", "closure"
 
 
-class Use(NamedTuple):
-    """A dotted name, such as `nn.functional.dropout`, that starts at a global or at a variable of the closure."""
+class Chain(NamedTuple):
+    """A name and the attributes that follow it, such as `self.config.scale` or `torch.tanh`."""
 
-    is_global: bool
+    root: str  # SELF, GLOBAL or CLOSURE
     names: tuple[str, ...]
-    is_compared: bool
+    is_kept: bool  # False if the value is only called, or only compared with None
 
 
-def _bodies(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _bodies(constant)
+_BARE_SELF = Chain(SELF, (), True)
 
 
-@functools.lru_cache(maxsize=1024)
-def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
-    """Those of the functions within it too."""
-    every = (instruction for body in _bodies(code) for instruction in dis.get_instructions(body))
-    return [(each.opname, each.argval) for each in every if each.opname != "EXTENDED_ARG"]
+@dataclass(frozen=True)
+class Code:
+    chains: tuple[Chain, ...]
+    attributes: frozenset[str]  # those of anything else, such as a local variable or a result
+    refusal: str | None
 
 
-def names_in(code: types.CodeType) -> set[str]:
-    """Of globals and attributes alike."""
-    return {name for body in _bodies(code) for name in body.co_names}
-
-
-def uses(code: types.CodeType) -> set[Use]:
-    found, is_global = set(), False
-    names: tuple[str, ...] = ()
-    for operation, name in _instructions(code):
-        if names and operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            names += (name,)
+@functools.lru_cache(maxsize=4096)
+def inspect_code(code: types.CodeType, is_method: bool) -> Code:
+    own_name = code.co_varnames[0] if is_method and code.co_argcount else None
+    chains: list[Chain] = []
+    attributes: set[str] = set()
+    refusal, in_chain, loops_over_self = None, False, 0
+    for each in dis.get_instructions(code):
+        name, in_chain = each.opname, in_chain and not each.is_jump_target
+        if name == "EXTENDED_ARG":
             continue
-        if names:
-            found.add(Use(is_global, names, operation in _COMPARISONS))
-        is_global = operation == "LOAD_GLOBAL"
-        names = (name,) if is_global or (operation == "LOAD_DEREF" and name in code.co_freevars) else ()
-    return found
-
-
-def can_be_copied(code: types.CodeType) -> bool:
-    """A copy has globals of its own, so it must not write to them."""
-    return not any(
-        operation in ("STORE_GLOBAL", "DELETE_GLOBAL")
-        or (operation in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars)
-        or (operation == "LOAD_GLOBAL" and name in _NAMESPACE_BUILTINS)
-        for operation, name in _instructions(code)
-    )
-
-
-def has_side_effects(code: types.CodeType) -> bool:
-    """Of the kinds that no stand-in would see."""
-    return not can_be_copied(code) or any(operation == "IMPORT_NAME" for operation, _ in _instructions(code))
-
-
-def is_model_code(function: types.FunctionType) -> bool:
-    """Anyone's, and torch's layers. Not the rest of torch, the standard library or fusedops."""
-    module = str(function.__globals__.get("__name__"))
-    package = module.partition(".")[0]
-    if package == "torch":
-        return module.startswith("torch.nn.modules.") and module != "torch.nn.modules.module"
-    return package == "__main__" or (package != "fusedops" and package not in sys.stdlib_module_names)
-
-
-def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def copy_of(
-    function: types.FunctionType, find_global: Callable[[str], Any], cells: Mapping[str, types.CellType]
-) -> types.FunctionType:
-    """The same code, which asks `find_global` each time that it reads a global, and has `cells` in its closure."""
-    namespace = type("Globals", (dict,), {"__missing__": staticmethod(find_global)})()
-    namespace.update({name: function.__globals__[name] for name in _MODULE_NAMES if name in function.__globals__})
-    # The interpreter specialises a code object for the globals that it meets, so the copy has its own.
-    return variant_of(function, function.__code__.replace(), namespace, cells)
-
-
-def variant_of(
-    function: types.FunctionType, code: types.CodeType, namespace: dict[str, Any], cells: Mapping[str, types.CellType]
-) -> types.FunctionType:
-    closure = tuple({**cells_of(function), **cells}.values())
-    copy = types.FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, function.__dict__
-    copy.__module__, copy.__qualname__ = function.__module__, function.__qualname__
-    return copy
+        if name in _ATTRIBUTE_LOADS:
+            if in_chain:
+                is_called = name == "LOAD_METHOD" or "NULL|self" in each.argrepr
+                chains[-1] = Chain(chains[-1].root, (*chains[-1].names, each.argval), not is_called)
+            else:
+                attributes.add(each.argval)
+            continue
+        if in_chain and name == "GET_ITER" and chains[-1] == _BARE_SELF:
+            loops_over_self += 1
+        if in_chain and name.startswith(_NONE_TESTS):
+            chains[-1] = chains[-1]._replace(is_kept=False)
+        # Python 3.13 joins two loads or stores of variables into one instruction.
+        variables = each.argval if "FAST" in name and isinstance(each.argval, tuple) else (each.argval,)
+        in_chain = False
+        if name == "LOAD_GLOBAL" or (name == "LOAD_DEREF" and each.argval in code.co_freevars):
+            chains.append(Chain(GLOBAL if name == "LOAD_GLOBAL" else CLOSURE, (each.argval,), True))
+            in_chain = True
+        elif ("FAST" in name or name == "LOAD_DEREF") and own_name is not None and own_name in variables:
+            chains += [_BARE_SELF] * variables.count(own_name)
+            in_chain = variables[-1] == own_name
+            if name.startswith(("STORE", "DELETE")) and own_name in variables[: max(name.count("STORE"), 1)]:
+                refusal = refusal or f"it assigns to `{own_name}`"
+        elif name.startswith(("STORE", "DELETE")) and "FAST" not in name:
+            refusal = refusal or f"it stores {f'`{each.argval}`' if each.argval else 'an item'}"
+        elif not name.startswith(_HARMLESS):
+            refusal = refusal or f"its code does more than call functions and compute ({name})"
+    if sum(chain.root == SELF and not chain.names for chain in chains) > loops_over_self:
+        refusal = refusal or f"it calls `{own_name}`, or passes it on"
+    return Code(tuple(chains), frozenset(attributes), refusal)

@@ -1,137 +1,142 @@
-"""What a patched method calls in place of torch's functions. Each chooses between ours and torch's at every call."""
+"""The calls of torch that a scope answers. An answer gives torch's result, or else the reason why torch must run."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from fusedops._torch import transforms_active
-from fusedops.nn import _device_rules, _size_rules, functional
-from fusedops.nn._bypass import LINEAR_LAYERS, call_obstacle, child_obstacle, global_hook_obstacle, is_autocast
-from fusedops.nn._device_rules import device_obstacle
-from fusedops.nn._size_rules import TOO_SMALL
-from fusedops.nn._tools import tool_obstacle, wants_stock_code
-from fusedops.nn._unfused_calls import watchers
-from fusedops.ops import linear as _linear
-from fusedops.patching.logits import DeferredLogits
-from fusedops.policy.limits import is_small_attention, is_small_dropout, is_small_loss
+from fusedops._torch import TensorBase, attention_backend, native_function, transforms_active
+from fusedops.ops import cross_entropy, dropout, linear, rms_norm, sdpa
+from fusedops.ops._plain_tensors import is_plain, is_plain_on_cpu
+from fusedops.patching import recurrent
+from fusedops.policy import limits, outcomes
+from fusedops.policy.devices import device_obstacle
+from fusedops.policy.limits import TOO_SMALL
 
 ATTENTION, DROPOUT, LINEAR, LOSS, NORM = "attention", "dropout", "linear", "cross-entropy", "RMS norm"
-_OPERATORS = {ATTENTION: "sdpa", DROPOUT: "dropout", LINEAR: "linear", LOSS: "cross_entropy", NORM: "rms_norm"}
+PRODUCT = "matrix product"
+MULTI_HEAD_ATTENTION = "multi_head_attention_forward"
 
-_torch_attention, _torch_dropout = F.scaled_dot_product_attention, F.dropout
-_torch_cross_entropy, _torch_rms_norm, _torch_linear = F.cross_entropy, F.rms_norm, F.linear
-_PLAIN = (Tensor, nn.Parameter)
-
-
-def attention(
-    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: Any = 0.0, *args: Any, **kwargs: Any
-) -> Any:
-    is_small = is_small_attention(query, key, value, dropout_p)
-    obstacle = TOO_SMALL if is_small else _tensor_obstacle(query) or _tensor_obstacle(key)
-    ours = functional.scaled_dot_product_attention
-    return _run(ATTENTION, obstacle, ours, _torch_attention, (query, key, value, attn_mask, dropout_p, *args), kwargs)
+_NO_KERNEL = "there is no kernel for these arguments"
+_NOTHING_TO_SAY = ""  # for a call that had nothing to gain
+_MATH_BACKEND = 0
+torch_linear = native_function("linear")
+_MATMULS = native_function("matmul"), TensorBase.matmul, TensorBase.__matmul__
 
 
-def dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
-    is_off = type(p) is float and (p == 0 or (training is False and 0 < p <= 1))
-    if is_off and type(input) is Tensor and not torch._C._is_tracing():
-        return input
-    obstacle = TOO_SMALL if is_small_dropout(input) else _tensor_obstacle(input)
-    return _run(DROPOUT, obstacle, functional.dropout, _torch_dropout, (input, p, training, inplace), {})
+def answer(module: nn.Module | None, key: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The result of `function`, from our kernel if there is one. `module` gets the credit in the report."""
+    kind, ours = ANSWERS[key]
+    out = ours(*args, **kwargs)
+    obstacle = out if isinstance(out, str) else _NO_KERNEL if out is NotImplemented else None
+    if obstacle is not None:
+        out = function(*args, **kwargs)
+    if module is not None and obstacle != _NOTHING_TO_SAY:
+        outcomes.note_call(module, kind, obstacle)
+        if kind is recurrent.KIND and isinstance(module, nn.RNNBase):  # the report counts such a layer as a block
+            recurrent.note(module, obstacle)
+    return out
 
 
-def cross_entropy(input: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(input, DeferredLogits):
-        if (loss := input.fused_loss(*args, **kwargs)) is not None:
-            return loss
-        input = input.computed("the loss has options that the fused one lacks")
-    obstacle = TOO_SMALL if is_small_loss(input) else _tensor_obstacle(input)
-    return _run(LOSS, obstacle, functional.cross_entropy, _torch_cross_entropy, (input, *args), kwargs)
+def linear_or_torchs(module: nn.Module | None, *args: Any) -> Any:
+    return answer(module, torch_linear, torch_linear, args, {})
 
 
-def rms_norm(input: Any, *args: Any, **kwargs: Any) -> Any:
-    obstacle = _tensor_obstacle(input) or (TOO_SMALL if input.numel() < _size_rules.LEAST_NORMALISED else None)
-    return _run(NORM, obstacle, functional.rms_norm, _torch_rms_norm, (input, *args), kwargs)
+def _unavailable(operator: str, x: Tensor) -> str | None:
+    return device_obstacle(operator, x, x.dtype, patched=True, load=True)
 
 
-def linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if _linear_gains(input, weight, bias):
-        return _run(LINEAR, None, _linear.linear, _torch_linear, (input, weight, bias), {})
-    return _torch_linear(input, weight, bias)
+def _attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    rate = args[1] if len(args) > 1 else kwargs.get("dropout_p", 0.0)
+    if not is_plain_on_cpu(query):
+        return _NOTHING_TO_SAY
+    if limits.is_small_attention(query, key, value, rate):
+        return TOO_SMALL
+    obstacle = _unavailable("sdpa", query) or (_unavailable("dropout", query) if rate else None)
+    out = obstacle or sdpa.on_kernel(query, key, value, *args, **kwargs)
+    if not isinstance(out, Tensor):
+        return out
+    # A later view or dropout depends on the strides. Those of torch's fused kernel are the query's. Its unfused code
+    # gives a contiguous result, which the caller may change in place, while ours is saved for the backward pass.
+    if is_compiling() or transforms_active():
+        is_unfused = bool(rate) or query.dim() != 4 or query.shape[-1] != value.shape[-1]
+    else:
+        is_unfused = attention_backend(query, key, value, *args, **kwargs) == _MATH_BACKEND
+    if is_unfused:
+        return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+    if is_compiling() or out.stride() == query.stride():
+        return out
+    is_alike = out.stride() == torch.empty_like(query, device="meta").stride()
+    return out if is_alike else torch.empty_like(query, dtype=out.dtype).copy_(out)
 
 
-def linear_layer(module: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`module.name(*args, **kwargs)`, for a child that was a linear layer when the module was patched."""
-    layer = module._modules.get(name)
-    if layer is None or name in module.__dict__:
-        return getattr(module, name)(*args, **kwargs)
-    parameters: Any = layer._parameters
-    if len(args) == 1 and not kwargs and "bias" in parameters:
-        weight, bias = parameters.get("weight"), parameters["bias"]
-        is_transposed = not isinstance(layer, nn.Linear)
-        if _linear_gains(args[0], weight, bias, is_transposed) and not (
-            child_obstacle(name, layer, LINEAR_LAYERS) or global_hook_obstacle()
-        ):
-            tensors = args[0], weight.t() if is_transposed else weight, bias
-            return _run(LINEAR, None, _linear.linear, _torch_linear, tensors, {})
-    return layer(*args, **kwargs)
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    if training is not True or not isinstance(p, float) or not 0 < p < 1 or not is_plain_on_cpu(input):
+        return _NOTHING_TO_SAY
+    if limits.is_small_dropout(input):
+        return TOO_SMALL
+    return _unavailable("dropout", input) or dropout.on_kernel(input, p, inplace)
 
 
-def _linear_gains(x: Any, weight: Any, bias: Any, is_transposed: bool = False) -> bool:
-    """Most calls on most machines do not, so the cheapest tests come first, and no reason is kept."""
-    if not (_device_rules.blas_is_slow() and type(x) is Tensor and type(weight) in _PLAIN and x.is_cpu):
+def _cross_entropy(input: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_plain(input):
+        return _NOTHING_TO_SAY
+    if limits.is_small_loss(input):
+        return TOO_SMALL
+    return _unavailable("cross_entropy", input) or cross_entropy.on_kernel(input, *args, **kwargs)
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    if not (rms_norm.has_kernel(input, weight, eps) and input.is_contiguous() and input.dim() > 0):
+        return NotImplemented
+    if not isinstance(normalized_shape, (list, tuple)) or tuple(normalized_shape) != (input.shape[-1],):
+        return NotImplemented
+    if weight is not None and (weight.shape, weight.dtype) != (input.shape[-1:], input.dtype):
+        return NotImplemented
+    if obstacle := TOO_SMALL if limits.is_small_norm(input) else _unavailable("rms_norm", input):
+        return obstacle
+    # The caller may go on to change an input that torch's code does not save.
+    is_saved = torch.is_grad_enabled() and (input.requires_grad or (weight is not None and weight.requires_grad))
+    must_copy = is_saved and (input.itemsize == 2 or not input.requires_grad)
+    return rms_norm.rms_norm(input.clone() if must_copy else input, normalized_shape, weight, eps)
+
+
+def layer_gains(layer: nn.Module, x: Tensor) -> bool:
+    weight = layer._parameters.get("weight")
+    if weight is None or weight.dim() != 2 or x.is_nested or x.dim() == 0:
         return False
-    if weight.dim() != 2 or wants_stock_code(patched=True):
-        return False
-    outputs, inputs = weight.shape[::-1] if is_transposed else weight.shape
-    if _size_rules.is_small_linear(x.numel(), inputs, outputs) or x.is_nested or x.shape[-1:] != (inputs,):
-        return False
-    if not (_device_rules.blas_wastes_lanes() or _size_rules.is_lopsided_linear(x.numel(), inputs, outputs)):
-        return False
-    if bias is not None and not (type(bias) in _PLAIN and bias.shape == (outputs,) and _is_dense_float(bias)):
-        return False
-    # vmap would make one call for each sample's weight, where torch makes one for all.
-    is_usual = not (is_autocast(x) or transforms_active() or tool_obstacle())
-    return is_usual and _is_dense_float(x) and _is_dense_float(weight)
+    return limits.product_gains(x, weight.numel() // max(x.shape[-1], 1), is_layer=True)
 
 
-def _is_dense_float(tensor: Tensor) -> bool:
-    return tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided
+def _product(ours: Callable[..., Any], left: int, axis: int) -> Callable[..., Any]:
+    """The factors are the arguments from `left` on, and the result's columns lie along `axis` of the second."""
+
+    def multiply(*args: Any, **kwargs: Any) -> Any:
+        if len(args) < left + 2 or "out" in kwargs:
+            return _NOTHING_TO_SAY
+        x, matrix = args[left : left + 2]
+        if not (is_plain_on_cpu(x) and is_plain_on_cpu(matrix)) or x.dim() == 0 or matrix.dim() < 2:
+            return _NOTHING_TO_SAY
+        # vmap would make one call for each sample's weight, where torch makes one for all.
+        if not limits.product_gains(x, matrix.shape[axis], is_layer=axis == 0 or left == 1) or transforms_active():
+            return _NOTHING_TO_SAY
+        return _unavailable("linear", x) or _unavailable("matmul", x) or ours(*args, **kwargs)
+
+    return multiply
 
 
-# By the identity of torch's function, since a global can be anything, and need not be hashable.
-REPLACEMENTS: dict[int, tuple[str, Callable[..., Any]]] = {
-    id(_torch_attention): (ATTENTION, attention),
-    id(_torch_dropout): (DROPOUT, dropout),
-    id(_torch_linear): (LINEAR, linear),
-    id(_torch_cross_entropy): (LOSS, cross_entropy),
-    id(_torch_rms_norm): (NORM, rms_norm),
+# A C++ function is known by its identity, and a Python one of torch.nn.functional by its name.
+ANSWERS: dict[Any, tuple[str, Callable[..., Any]]] = {
+    native_function("scaled_dot_product_attention"): (ATTENTION, _attention),
+    torch_linear: (LINEAR, _product(linear.linear, 0, 0)),
+    native_function("addmm"): (LINEAR, _product(linear.addmm, 1, -1)),
+    **dict.fromkeys(_MATMULS, (PRODUCT, _product(linear.matmul, 0, -1))),
+    **dict.fromkeys((native_function("bmm"), TensorBase.bmm), (PRODUCT, _product(linear.bmm, 0, -1))),
+    "dropout": (DROPOUT, _dropout),
+    "cross_entropy": (LOSS, _cross_entropy),
+    "rms_norm": (NORM, _rms_norm),
+    native_function("rms_norm"): (NORM, _rms_norm),
+    **{native_function(name): (recurrent.KIND, ours) for name, ours in recurrent.ANSWERS.items()},
 }
-
-
-def device_keeps_torchs(kind: str, x: Tensor, load: bool) -> str | None:
-    if kind in (ATTENTION, DROPOUT, LINEAR) and not (x.is_cpu or (x.is_meta and not load)):
-        return f"torch's own is used on {x.device.type}"
-    if kind == LINEAR and not (x.dtype is torch.float32 and _device_rules.blas_is_slow()):
-        return "torch's own is as fast"
-    return device_obstacle(_OPERATORS[kind], x, x.dtype, patched=True, load=load)
-
-
-def _tensor_obstacle(x: Any) -> str | None:
-    if wants_stock_code(patched=True):
-        return "it is being traced"
-    return call_obstacle(x) or ("its input is nested" if x.is_nested else None)
-
-
-def _run(
-    kind: str, obstacle: str | None, ours: Callable[..., Any], torchs: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    obstacle = obstacle or device_keeps_torchs(kind, args[0], load=True)
-    function = torchs if obstacle else ours
-    if not watchers:
-        return function(*args, **kwargs)
-    with watchers[-1].call(kind, obstacle):
-        return function(*args, **kwargs)

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten_with_path
+from torch.overrides import TorchFunctionMode
 
-from fusedops.patching import patch, unpatch
-from fusedops.patching.logits import DROPS_LOGITS
-from fusedops.patching.report import PatchReport, summary
-from fusedops.patching.watching import Watch
+from fusedops._torch import tree_flatten_with_path, tree_leaves, tree_map
+from fusedops.patching import patch, recurrent, unpatch
+from fusedops.patching.originals import really_called
+from fusedops.patching.report import report_on, summary
+from fusedops.policy import outcomes
 from fusedops.testing._memory import MIB, peak_bytes
 from fusedops.testing._timing import median_ratio, take_turns
 
@@ -31,7 +32,8 @@ class Comparison:
     """What `compare` measured. `seconds` and `peak_bytes` have the keys "stock" and "patched"."""
 
     differences: dict[str, float]  # of "results" and "gradients": the largest, over the largest value
-    in_eval_mode: bool  # whether those were taken in eval mode, because the step draws random numbers
+    errors: dict[str, dict[str, float]]  # where they differ: the same for "stock" and "patched", against float64
+    in_eval_mode: bool  # whether those were taken in eval mode, because the step draws random numbers on a GPU
     seconds: dict[str, float]
     speedup: float
     peak_bytes: dict[str, int]  # empty on a device whose memory cannot be followed
@@ -43,6 +45,10 @@ class Comparison:
         lines = [f"fusedops.compare: {agreement or 'the step gave no tensor and no gradient to compare'}"]
         if self.in_eval_mode:
             lines[0] += " (in eval mode, since the two draw different dropout masks)"
+        for what, errors in self.errors.items():
+            nearer = "neither" if errors["stock"] == errors["patched"] else min(errors, key=errors.__getitem__)
+            figures = f"stock is off by {errors['stock']:.1e}, patched by {errors['patched']:.1e}"
+            lines.append(f"  float64 {nearer} is nearer in {what}: {figures}")
         stock, patched = (self.seconds[kind] * 1e3 for kind in ("stock", "patched"))
         lines.append(f"  time    stock {stock:.2f} ms, patched {patched:.2f} ms: {self.speedup:.2f}x as fast")
         if self.peak_bytes:
@@ -58,7 +64,8 @@ def compare(
 ) -> Comparison:
     """Prints how a patched copy of `model` agrees with a stock one, how fast it is, and what ran fused.
 
-    The model and torch's random state are left as they were. Its device must have room for two more copies.
+    The model and torch's random state are left as they were. Its device must have room for two more copies, and
+    for a third in float64.
 
     Args:
         step: takes a model and runs it, with `backward()` if training is what matters. The tensors that it returns are
@@ -77,29 +84,51 @@ def compare(
         raise ValueError("compare: the model's weights are on the meta device, where nothing is computed")
     models = {"stock": copy.deepcopy(model), "patched": copy.deepcopy(model)}
     unpatch(models["stock"])
-    report = patch(models["patched"], keep_logits=keep_logits)
-    steps = {kind: functools.partial(_run, step, each, device) for kind, each in models.items()}
+    patch(models["patched"], keep_logits=keep_logits)
+    steps = {kind: functools.partial(_run, step, each, model, device) for kind, each in models.items()}
 
-    with _same_random_numbers(device), warnings.catch_warnings():
+    with _left_as_it_was(model), _same_random_numbers(device), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fusedops.* runs unfused")  # the result says so
-        differences, in_eval_mode = _agreement(models, steps, device)
-        with Watch(models["patched"]) as watch:
-            steps["patched"]()
-        steps["stock"]()
-        for each in models.values():
+        tensors, in_eval_mode = _outcomes(model, models, steps, device)
+        differences = _differences(tensors["patched"], tensors["stock"])
+        errors = _errors(model, step, device, tensors, in_eval_mode) if any(differences.values()) else {}
+        del tensors
+        for module in models["patched"].modules():
+            outcomes.forget(module)
+        for run in steps.values():
+            run()
+        fused, unfused = _verdicts(models["patched"])
+        for each in (model, *models.values()):
             each.zero_grad()
         peaks = {kind: peak_bytes(run, device) for kind, run in steps.items() if device.type in ("cpu", "cuda")}
         times = take_turns(steps, device=device, rounds=rounds, turn=_SHORTEST_TURN, label="compare")
     seconds = {kind: statistics.median(each) for kind, each in times.items()}
     speedup = median_ratio(times["stock"], times["patched"])
-    result = Comparison(differences, in_eval_mode, seconds, speedup, peaks, *_verdicts(report, watch))
+    result = Comparison(differences, errors, in_eval_mode, seconds, speedup, peaks, fused, unfused)
     print(result)
     return result
 
 
-def _run(step: Callable[[Any], Any], model: nn.Module, device: torch.device) -> Any:
+@contextlib.contextmanager
+def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """A copy still runs the model's own child, if it reaches that through a lambda or another closure."""
+    gradients = {parameter: parameter.grad for parameter in model.parameters()}
+    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
+    try:
+        for parameter in gradients:
+            parameter.grad = None
+        yield
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        for buffer, before in buffers.items():
+            buffer.data.copy_(before)
+
+
+def _run(step: Callable[[Any], Any], copied: nn.Module, model: nn.Module, device: torch.device) -> Any:
+    copied.zero_grad()
     model.zero_grad()
-    result = step(model)
+    result = step(copied)
     if device.type not in ("cpu", "cuda"):
         torch.accelerator.synchronize(device)
     return result
@@ -113,36 +142,75 @@ def _random_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
-def _agreement(
-    models: dict[str, nn.Module], steps: dict[str, Any], device: torch.device
-) -> tuple[dict[str, float], bool]:
-    def outcome(kind: str) -> tuple[_Tensors, bool]:
-        with _same_random_numbers(device):
-            before = _random_state(device)
-            leaves = tree_flatten_with_path(steps[kind]())[0]
-            is_random = not torch.equal(before, _random_state(device))
-        results = {path: torch.as_tensor(x).detach() for path, x in leaves if isinstance(x, (Tensor, float))}
-        gradients = {name: x.grad for name, x in models[kind].named_parameters() if x.grad is not None}
-        return {"results": results, "gradients": gradients}, is_random
+def _outcome(run: Any, copied: nn.Module, model: nn.Module, device: torch.device) -> tuple[_Tensors, bool]:
+    """The step's results and gradients, and whether it drew random numbers."""
+    with _same_random_numbers(device):
+        before = _random_state(device)
+        leaves = tree_flatten_with_path(run())[0]
+        is_random = not torch.equal(before, _random_state(device))
+    results = {path: torch.as_tensor(x).detach().clone() for path, x in leaves if isinstance(x, (Tensor, float))}
+    parameters = ((index, name, x) for index, each in enumerate((copied, model)) for name, x in each.named_parameters())
+    gradients = {(index, name): x.grad for index, name, x in parameters if x.grad is not None}
+    return {"results": results, "gradients": gradients}, is_random
 
-    stock, is_random = outcome("stock")
-    in_eval_mode = is_random and any(module.training for module in models["stock"].modules())
+
+def _outcomes(
+    model: nn.Module, models: dict[str, nn.Module], steps: dict[str, Any], device: torch.device
+) -> tuple[dict[str, _Tensors], bool]:
+    """For each kind. Only on the CPU do the two draw the same dropout masks."""
+    stock, is_random = _outcome(steps["stock"], models["stock"], model, device)
+    in_eval_mode = is_random and device.type != "cpu" and any(module.training for module in models["stock"].modules())
     with contextlib.ExitStack() as modes:
         if in_eval_mode:
             models["stock"].load_state_dict(models["patched"].state_dict())  # the step may have changed it
             for each in models.values():
                 modes.enter_context(_without_dropout(each))
-            stock, _ = outcome("stock")
-        patched, _ = outcome("patched")
-    if patched["results"].keys() != stock["results"].keys() and _drops_logits(models["patched"]):
+            stock, _ = _outcome(steps["stock"], models["stock"], model, device)
+        patched, _ = _outcome(steps["patched"], models["patched"], model, device)
+    if any(outcomes.of(module).logits for module in models["patched"].modules()):
         stock["results"] = {path: x for path, x in stock["results"].items() if path in patched["results"]}
-    return {
-        what: _difference(patched[what], stock[what]) for what in stock if stock[what] or patched[what]
-    }, in_eval_mode
+    return {"stock": stock, "patched": patched}, in_eval_mode
 
 
-def _drops_logits(model: nn.Module) -> bool:
-    return any(DROPS_LOGITS in vars(module) for module in model.modules())
+def _differences(got: _Tensors, expected: _Tensors) -> dict[str, float]:
+    return {what: _difference(got[what], expected[what]) for what in expected if expected[what] or got[what]}
+
+
+def _errors(
+    model: nn.Module, step: Any, device: torch.device, tensors: dict[str, _Tensors], in_eval_mode: bool
+) -> dict[str, dict[str, float]]:
+    """Against the stock model in float64. Empty if it is that already, or cannot run so."""
+    if all(parameter.dtype == torch.float64 for parameter in model.parameters()):
+        return {}
+    try:
+        wide = copy.deepcopy(model).double()
+        unpatch(wide)
+        with _without_dropout(wide) if in_eval_mode else contextlib.nullcontext(), _InFloat64():
+            exact, _ = _outcome(functools.partial(_run, step, wide, model, device), wide, model, device)
+    except Exception:  # from the user's step
+        return {}
+    exact["results"] = {path: x for path, x in exact["results"].items() if path in tensors["stock"]["results"]}
+    errors = {kind: _differences(each, exact) for kind, each in tensors.items()}
+    return {what: {kind: errors[kind].get(what, math.inf) for kind in errors} for what in errors["stock"]}
+
+
+class _InFloat64(TorchFunctionMode):
+    """Keeps a float64 tensor in float64, and widens whatever meets one, such as the step's own input."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(x: Any) -> Any:
+            if isinstance(x, torch.dtype) and x.is_floating_point:
+                return torch.float64
+            return x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
+
+        function, kwargs = really_called(function), kwargs or {}
+        name = getattr(function, "__name__", "")
+        is_wide = any(isinstance(x, Tensor) and x.dtype == torch.float64 for x in tree_leaves((args, kwargs)))
+        if is_wide and name in ("float", "half", "bfloat16"):
+            return args[0]
+        if is_wide and not name.endswith("_") and name not in ("backward", "grad"):
+            args, kwargs = tree_map(widened, (args, kwargs))
+        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -178,17 +246,15 @@ def _difference(got: dict[Any, Tensor], expected: dict[Any, Tensor]) -> float:
     return error / largest if largest else error
 
 
-def _verdicts(report: PatchReport, watch: Watch) -> tuple[dict[str, str], dict[str, str]]:
-    fused: dict[str, list[str]] = {}
-    unfused: dict[str, list[str]] = {}
-    for (name, what), outcomes in watch.outcomes.items():
-        for obstacle in outcomes:
-            (unfused if obstacle else fused).setdefault(name, []).append(
-                f"{what}, because {obstacle}" if obstacle else what
-            )
-    seen = {name for name, _ in watch.outcomes}
-    rest = {**dict.fromkeys(report.fused, "the step did not call it"), **report.skipped}
-    unfused |= {name: [reason] for name, reason in rest.items() if name not in seen}
-    return {name: ", ".join(each) for name, each in fused.items()}, {
-        name: "; ".join(each) for name, each in unfused.items()
-    }
+def _verdicts(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
+    """By module: what ran on our kernels in the last step, and why the rest did not."""
+    report, fused, unfused = report_on(model, wants_head=False), {}, {}
+    for name, module in model.named_modules():
+        seen = outcomes.of(module)
+        verdicts = [(type(module).__name__, seen.obstacle)] * seen.block_ran
+        verdicts += sorted((each for each in seen.calls if each[0] != recurrent.KIND or not verdicts), key=str)
+        reasons = [f"{what}, because {obstacle}" for what, obstacle in verdicts if obstacle]
+        if not seen.block_ran and (name in report.fused or name in report.skipped):
+            reasons.append(report.skipped.get(name, "the step did not call it"))
+        fused[name], unfused[name] = ", ".join(what for what, obstacle in verdicts if not obstacle), "; ".join(reasons)
+    return {name: text for name, text in fused.items() if text}, {name: text for name, text in unfused.items() if text}

@@ -1,35 +1,130 @@
-"""torch's recurrent layers are patched by becoming ours, since torch.compile refuses them and their subclasses."""
+"""Answers `torch.lstm`, `torch.gru`, `torch.rnn_tanh` and `torch.rnn_relu`, which torch's recurrent layers call."""
 
-from torch import nn
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
 
-from fusedops.nn import GRU, LSTM, RNN
-from fusedops.nn._recurrent import WAS_TORCH_LAYER, RecurrentLayer
-from fusedops.patching.classes import change_class, rebased
+import torch
+from torch import Tensor, nn
 
-_OURS: dict[type, type] = {nn.GRU: GRU, nn.LSTM: LSTM, nn.RNN: RNN}
-LAYERS: tuple[type[nn.Module], ...] = (*_OURS, RecurrentLayer)
+from fusedops._torch import has_address
+from fusedops.nn import _recurrent_stack as stack
+from fusedops.ops.gru import gru_layer
+from fusedops.ops.lstm import lstm_layer
+from fusedops.ops.rnn import rnn_layer
+from fusedops.policy import outcomes
+from fusedops.policy.devices import device_obstacle, dropout_obstacle
+from fusedops.policy.guards import dtype_obstacle, is_autocast, unusual_tensor, unusual_weight
+from fusedops.policy.limits import recurrence_obstacle
+
+KIND = "recurrence"
+
+_GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
 
-def patch_layer(module: nn.Module) -> tuple[str | None, str | None]:
-    """For one of LAYERS. Returns why it runs torch's code, if it does, and a note for the report, if there is one."""
-    if type(module) in _OURS:
-        change_class(module, _OURS[type(module)])
-        vars(module)[WAS_TORCH_LAYER] = True
-    stock = _stock_of(module).__name__
-    if not isinstance(module, RecurrentLayer):
-        return f"{type(module).__name__} is a subclass of nn.{stock}", None
-    note = (
-        f"no longer an nn.{stock}, so whatever looks for that class passes it by, such as quantize_dynamic, an "
-        "initialiser or Opacus's validator: call fusedops.unpatch before those"
+def layer_obstacle(layer: Any) -> str | None:
+    """What stands in the way of every call of one of torch's layers."""
+    # The parameters, since to read a parametrized weight is to run someone's code.
+    weights: list[nn.Parameter] = list(layer.parameters())
+    if kind := next(filter(None, (unusual_weight(weight, in_call=False) for weight in weights)), None):
+        return f"it holds {kind}"
+    if not weights:
+        return None
+    operator, weight = layer.mode.lower().partition("_")[0], weights[0]
+    slower = recurrence_obstacle(weight, layer.hidden_size, None)
+    return slower or device_obstacle(operator, weight, weight.dtype, patched=True, load=False)
+
+
+def note(layer: nn.Module, obstacle: str | None) -> None:
+    if obstacle is None:
+        outcomes.note_block(layer, None)
+    else:
+        outcomes.note_unfused(layer, obstacle, layer_obstacle)
+
+
+def _answer(operator: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 9 or kwargs:
+        return NotImplemented
+    if isinstance(args[3], bool):
+        (x, hx, flat, _, count, rate, trains, bidirectional, batch_first), sizes = args, None
+    else:
+        (x, sizes, hx, flat, _, count, rate, trains, bidirectional), batch_first = args, False
+    states, rate = list(hx) if operator == "lstm" else [hx], rate if trains else 0.0
+    if obstacle := _tensors_obstacle(x, states, flat):
+        return obstacle
+    each = len(flat) // max(count * (1 + bidirectional), 1)
+    steps = x.transpose(0, 1) if batch_first and x.dim() == 3 else x
+    if not _fit(operator, steps, sizes, states, flat, each, count * (1 + bidirectional)):
+        return NotImplemented
+    is_plain_lstm = operator == "lstm" and sizes is None and each % 2 == 0
+    lower = stack.autocast_dtype(x, is_plain_lstm) if is_autocast(x) else None
+    # In an exported program, torch's function would be unrolled to one length.
+    if not torch.compiler.is_exporting():
+        onednn_dtype = (lower or x.dtype) if stack.is_onednns(x, is_plain_lstm) else None
+        slower = recurrence_obstacle(x, states[-1].shape[-1], onednn_dtype)
+        if obstacle := slower or (dropout_obstacle(x, patched=True) if rate > 0 else None):
+            return obstacle
+    if obstacle := device_obstacle(operator, x, x.dtype, patched=True, load=True):
+        return obstacle
+
+    # The operators save their inputs and their output. The caller may go on to change those, since torch's code
+    # mostly saves copies.
+    is_saved = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *states, *flat))
+    steps, *states = (
+        tensor.to(lower or tensor.dtype, memory_format=torch.contiguous_format, copy=is_saved)
+        for tensor in (steps, *states)
     )
-    return module._obstacle(), note if module._is_patched() else None
+    flat = flat if lower is None else [weight.to(lower) for weight in flat]
+    directions = [flat[start : start + each] for start in range(0, len(flat), each)]
+    weights = stack.in_slots(directions, 5 if operator == "lstm" else 4, bidirectional)
+    with torch.autocast(x.device.type, enabled=False) if lower else contextlib.nullcontext():
+        out, *lasts = stack.run(layer, count, rate, steps, states, weights, sizes)
+    out = out.clone() if is_saved else out
+    return out.transpose(0, 1) if batch_first else out, *lasts
 
 
-def unpatch_layer(module: nn.Module) -> None:
-    if vars(module).pop(WAS_TORCH_LAYER, False):
-        stock = _stock_of(module)
-        change_class(module, rebased(type(module), _OURS[stock], stock))
+def _tensors_obstacle(x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> str | None:
+    for weight in weights:
+        if kind := unusual_tensor(weight):
+            return f"it holds {kind}"
+    for name, tensor in (("its input", x), *(("its first state", state) for state in states)):
+        if kind := unusual_tensor(tensor):
+            return f"{name} is {kind}"
+        if weights and (dtype_obstacle(tensor, weights[0]) or tensor.device != weights[0].device):
+            return f"{name} differs from its weights in dtype or device"
+    return None
 
 
-def _stock_of(module: nn.Module) -> type:
-    return next(stock for stock, ours in _OURS.items() if isinstance(module, (stock, ours)))
+def _fit(operator: str, x: Tensor, sizes: Any, states: Any, weights: Any, each: int, directions: int) -> bool:
+    """torch has its own errors for the calls that do not."""
+    if each < 2 or len(weights) != each * directions or len(states) != 1 + (operator == "lstm") or x.numel() == 0:
+        return False
+    if x.dim() != (3 if sizes is None else 2) or any(state.dim() != 3 or len(state) != directions for state in states):
+        return False
+    rows = _GATES[operator] * states[-1].shape[2]
+    if weights[0].shape != (rows, x.shape[-1]) or weights[1].shape != (rows, states[0].shape[2]):
+        return False
+    if sizes is not None:
+        return not has_address(sizes) or all(state.shape[1] == sizes[0] for state in states)
+    return all(state.shape[1] == x.shape[1] for state in states)
+
+
+def _lstm(x: Tensor, states: Any, weights: Any, sizes: Any) -> Any:
+    return lstm_layer(x, states[0], states[1], weights, sizes)
+
+
+def _gru(x: Tensor, states: Any, weights: Any, sizes: Any) -> Any:
+    return gru_layer(x, states[0], weights, sizes, True)
+
+
+def _rnn(nonlinearity: str, x: Tensor, states: Any, weights: Any, sizes: Any) -> Any:
+    return rnn_layer(x, states[0], weights, sizes, nonlinearity)
+
+
+ANSWERS = {
+    "lstm": functools.partial(_answer, "lstm", _lstm),
+    "gru": functools.partial(_answer, "gru", _gru),
+    "rnn_tanh": functools.partial(_answer, "rnn", functools.partial(_rnn, "tanh")),
+    "rnn_relu": functools.partial(_answer, "rnn", functools.partial(_rnn, "relu")),
+}

@@ -1,38 +1,85 @@
-"""What `patch` says that it did."""
+"""What `patch` says of a model: which blocks it can fuse, and what has really run."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from fusedops.patching import calls, recurrent
+from fusedops.policy import outcomes
+from fusedops.policy.guards import PATCH
+
+_NO_HEAD = "keep_logits=False changes nothing: the model has no linear head"
+_NO_STEP = "keep_logits=False: it has not yet been called in training"
+_NO_BLOCK = "no method is a whole feed-forward or RMS norm, so only single calls of torch can run on our kernels"
+_NO_CALLS = "none yet: run the model, and call `patch` again to see which calls ran on our kernels"
 
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """What `patch` found, by the names of `model.named_modules()`."""
+    """By the names of `model.named_modules()`."""
 
-    fused: dict[str, str]  # the class of each block that runs fused
-    skipped: dict[str, str]  # why each other block does not
-    notes: dict[str, str] = field(default_factory=dict)  # what else `patch` changed about a block
-    calls: dict[str, str] = field(default_factory=dict)  # which of a module's calls of torch's functions go to ours
+    fused: dict[str, str] = field(default_factory=dict)  # the class of each block that runs fused
+    skipped: dict[str, str] = field(default_factory=dict)  # why each other block does not
+    notes: dict[str, str] = field(default_factory=dict)  # what became of a model's logits
+    calls: dict[str, str] = field(default_factory=dict)  # which of a module's calls of torch have run on our kernels
 
     def __repr__(self) -> str:
-        if not self.fused and not self.skipped and not self.calls:
-            return "fusedops.patch: found no block that it knows"
         lines = [f"fusedops.patch: {len(self.fused)} fused, {len(self.skipped)} skipped"]
-        calls = {name: kinds for name, kinds in self.calls.items() if kinds != "dropout"}
-        if others := len(self.calls) - len(calls):  # which would take most of the lines
-            calls[f"elsewhere ({others})"] = "dropout"
-        sections = {"fused": self.fused, "calls": calls, "skipped": self.skipped, "note": self.notes}
-        for verdict, blocks in sections.items():
-            lines += [f"  {verdict:8}{line}" for line in summary(blocks)]
-        return "\n".join(lines)
+        lines += [f"  blocks  {_NO_BLOCK}"] * (not self.fused and not self.skipped)
+        lines += [f"  fused   {line}" for line in summary(self.fused)]
+        lines += [f"  calls   {line}" for line in summary(self.calls) or [_NO_CALLS]]
+        lines += [f"  skipped {line}" for line in summary(self.skipped)]
+        return "\n".join(lines + [f"  note    {line}" for line in summary(self.notes)])
 
 
-def summary(blocks: dict[str, str]) -> list[str]:
-    """One line for all the blocks whose names differ only in their indices."""
-    patterns = {name: (re.sub(r"\b\d+\b", "*", name), text) for name, text in blocks.items()}
+def report_on(model: nn.Module, wants_head: bool) -> PatchReport:
+    report, covered = PatchReport(), set[nn.Module]()
+    for name, module in model.named_modules():
+        seen, patch = outcomes.of(module), vars(module).get(PATCH)
+        obstacles = _obstacles(module, patch)
+        # A block inside a fused one is not called.
+        if obstacles and (module not in covered or seen.block_ran):
+            if obstacle := obstacles[0] if all(obstacles) else outcomes.last_call_obstacle(module):
+                report.skipped[name] = obstacle
+            else:
+                report.fused[name] = type(module).__name__
+                covered.update(module.modules() if patch and "forward" in patch.blocks else ())
+        if kinds := sorted({kind for kind, obstacle in seen.calls if obstacle is None} - {recurrent.KIND}):
+            report.calls[name] = ", ".join(kinds)
+        if patch and patch.head is not None and seen.logits:
+            report.notes[name] = seen.logits
+    if not report.notes and any(getattr(vars(each).get(PATCH), "head", None) for each in model.modules()):
+        report.notes[""] = _NO_STEP
+    elif not report.notes and wants_head:
+        report.notes[""] = _NO_HEAD
+    return report
+
+
+def _obstacles(module: Any, patch: Any) -> list[str | None]:
+    """For each block of the module."""
+    if any(base.__module__.startswith("fusedops.nn.") for base in type(module).__mro__):
+        return [module._obstacle()]
+    if patch is not None and isinstance(module, nn.RNNBase):
+        return [recurrent.layer_obstacle(module)]
+    blocks = patch.blocks if patch else {}
+    return [
+        f"`{name}` was replaced before `patch`" if name in patch.displaced else block.obstacle(module)
+        for name, block in blocks.items()
+    ]
+
+
+def summary(texts: dict[str, str]) -> list[str]:
+    """One line for all the modules whose names differ only in their indices, and one for all lone layers of a kind."""
+    lone = (calls.LINEAR, calls.DROPOUT)
+    patterns = {
+        name: ("elsewhere" if text in lone else re.sub(r"\b\d+\b", "*", name), text) for name, text in texts.items()
+    }
     counts = Counter(patterns.values())
     lines = (
         f"{pattern} ({counts[pattern, text]}): {text}" if counts[pattern, text] > 1 else f"{name or '(model)'}: {text}"
-        for name, (pattern, text) in patterns.items()
+        for name, (pattern, text) in sorted(patterns.items(), key=lambda item: item[1][0] == "elsewhere")
     )
     return list(dict.fromkeys(lines))

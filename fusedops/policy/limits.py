@@ -1,16 +1,20 @@
-"""The calls on the CPU that a drop-in leaves to torch's own function, since ours would cost more than it saves.
+"""When a kernel pays. Below these sizes our call costs more than it saves, and torch's code runs.
 
-Wherever masks are drawn, the choice must not depend on whether gradients are on: checkpointing runs a block once
-without and once with them, and both runs have to drop the same elements. The limits were measured on Zen 3 and Zen 4.
+The CPU's limits were measured on Zen 3, Zen 4 and Zen 5. The GPU's are estimates, and bind only patched modules.
 """
 
 import os
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_tracing
 from torch.compiler import is_compiling
 from torch.nn import Parameter
+
+from fusedops._torch import is_jit_tracing, traced_as_constant
+from fusedops.policy import cpu
+
+TOO_SMALL = "its input is too small to gain"
 
 LEAST = {
     "dropped": 2**14,  # elements
@@ -22,11 +26,35 @@ LEAST = {
     # Each head's keys, values and their gradients are packed, which fewer queries do not repay.
     "queries": 33,
     "queries with dropout": 5,
+    "normalised": 2**13,  # elements
+    # For a block in inference: rows times the square of the width, which its products grow with.
+    "feedforward": 2**19,
+    "gated_feedforward": 2**17,
+    "encoder layer": 2**21,
+    # A function mode adds a microsecond to each of a module's calls. In elements of the input, times its width:
+    "watched": 2**24,
+    "watched in training": 2**19,
+    "watched tokens": 128,
 }
 _READING_KEYS = 4  # takes as long as this many queries
 _DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
 
 
+OLDEST_PATCHED_GPU = 8.0
+WIDEST_PATCHED_RECURRENCE = 128
+
+# Multiply-adds from which a matrix product is ours, without and with gradients.
+_LEAST_WITHOUT_INSTRUCTIONS = 2**18, 2**17  # for a half type that the CPU cannot multiply
+_LEAST_BESIDE_SLOW_BLAS = 2**18, 2**21  # for float32, where MKL leaves half of each AVX-512 vector empty
+_LEAST_FOR_ZERO_ROWS = 2**25  # from here on, a gradient without zero rows costs no more than torch's
+NARROWEST_LINEAR = 64
+_FEWEST_TRAINED_ROWS = 16  # fewer do not repay packing for the weight's gradient
+# Where torch's GEMM is as good as ours, we beat it on AMD's cores with few rows, or with a vocabulary's outputs.
+_FEW_ROWS, _MANY_OUTPUTS = 256, 2**14
+_CACHED_CAST_ROWS = 4  # autocast casts a weight once for all of torch's calls, and we cast it for each
+
+
+@traced_as_constant
 def fuses_small() -> bool:
     """Whether the user has turned off every limit on sizes. It is asked last, since it takes half a microsecond."""
     return os.environ.get("FUSEDOPS_FUSE_SMALL") == "1"
@@ -34,7 +62,7 @@ def fuses_small() -> bool:
 
 def _has_sizes(x: Any) -> bool:
     """A graph gets the kernel at any size, or it would be tied to one side of the limit."""
-    return not is_compiling() and type(x) in (Tensor, Parameter) and x.is_cpu and not (x.is_nested or _is_tracing())
+    return not is_compiling() and type(x) in (Tensor, Parameter) and x.is_cpu and not (x.is_nested or is_jit_tracing())
 
 
 def is_small_dropout(x: Any) -> bool:
@@ -72,3 +100,75 @@ def _has_few_scores(query: Tensor, key: Tensor, value: Tensor, rate: Any) -> boo
 def _packs_keys_in_vain(query: Tensor, key: Tensor) -> bool:
     """With few queries. Where heads are grouped or the dtype is a half type, torch's kernel copies more than ours."""
     return query.shape[-2] > _DECODING_QUERIES and query.itemsize > 2 and query.shape[:-2] == key.shape[:-2]
+
+
+def is_small_norm(x: Tensor) -> bool:
+    return _has_sizes(x) and x.numel() < LEAST["normalised"] and not fuses_small()
+
+
+def is_small_inference(x: Any, block: str) -> bool:
+    if is_grad_enabled() or block not in LEAST or not _has_sizes(x) or x.dim() == 0:
+        return False
+    return x.numel() * x.size(-1) < LEAST[block] and not fuses_small()
+
+
+def is_worth_watching(x: Tensor) -> bool:
+    """Whether the calls of a module whose input is `x` are large enough to repay a function mode."""
+    trains = is_grad_enabled()
+    if x.is_nested:
+        return False
+    if not x.is_floating_point():  # tokens, which are on their way to a loss if the module trains
+        return trains or x.numel() >= LEAST["watched tokens"] or fuses_small()
+    least = LEAST["watched in training" if trains else "watched"]
+    return x.numel() * max(x.shape[-2:], default=1) >= least or fuses_small()
+
+
+def product_gains(x: Tensor, outputs: int, is_layer: bool) -> bool:
+    """Whether to multiply `x` by a matrix with so many columns on our kernels. A layer's matrix is its weight."""
+    is_cast = torch.is_autocast_enabled("cpu") and x.dtype is not torch.float64
+    dtype, inputs = torch.get_autocast_dtype("cpu") if is_cast else x.dtype, x.shape[-1]
+    if is_compiling():  # which must not tie a graph to its present sizes
+        if not is_layer:
+            inputs = outputs = NARROWEST_LINEAR
+        rows, inputs, outputs = 2 * _FEW_ROWS, int(inputs), int(outputs)
+    else:
+        rows = x.numel() // max(inputs, 1)
+    if dtype is torch.float64 or (dtype is torch.float32 and not is_layer):
+        return False
+    if is_cast and rows <= _CACHED_CAST_ROWS and is_layer:
+        return fuses_small()
+    return _product_gains(dtype, rows, inputs, outputs, is_layer, is_grad_enabled()) or fuses_small()
+
+
+@traced_as_constant
+def _product_gains(dtype: torch.dtype, rows: int, inputs: int, outputs: int, is_layer: bool, trains: bool) -> bool:
+    features, work, is_wide = cpu.features(), rows * inputs * outputs, min(inputs, outputs) >= NARROWEST_LINEAR
+    has_instructions = features.multiplies_bfloat16 if dtype is torch.bfloat16 else features.multiplies_float16
+    if dtype is not torch.float32 and not (has_instructions or features.has_amx):
+        return work >= _LEAST_WITHOUT_INSTRUCTIONS[trains]
+    if is_layer and trains and is_wide and work >= _LEAST_FOR_ZERO_ROWS:
+        return True
+    if not (is_layer and features.has_slow_blas) or features.instruction_set == "baseline":
+        return False
+    if dtype is torch.float32 and features.instruction_set == "avx512":
+        return work >= _LEAST_BESIDE_SLOW_BLAS[trains] and (rows >= _FEWEST_TRAINED_ROWS or not trains)
+    is_lopsided = outputs >= _MANY_OUTPUTS or (rows <= _FEW_ROWS and not trains)
+    return is_wide and is_lopsided and inputs * outputs >= _LEAST_BESIDE_SLOW_BLAS[False]
+
+
+def recurrence_obstacle(x: Tensor, width: int, onednn_dtype: torch.dtype | None) -> str | None:
+    """`onednn_dtype` is the one in which torch would have oneDNN run the layer, if it would."""
+    if x.is_cuda and width > WIDEST_PATCHED_RECURRENCE:
+        return f"cuDNN is likely to be faster at widths above {WIDEST_PATCHED_RECURRENCE}"
+    if onednn_dtype is torch.bfloat16 and cpu.features().multiplies_bfloat16:
+        return "oneDNN is likely to be faster with this CPU's bfloat16 instructions"
+    return None
+
+
+def gate_attention_obstacle(x: Tensor, dtype: torch.dtype, is_recorded: bool, vendor_flag: str | None) -> str | None:
+    """`dtype` is that of the products. `vendor_flag` is the argument, if any, that asks for a vendor's kernel."""
+    if x.is_cuda and vendor_flag:
+        return f"`{vendor_flag}` asks for another library's kernel"
+    if x.is_cuda and is_recorded and dtype == torch.float32:
+        return "torch is likely to be faster at training in float32 on a GPU"
+    return None

@@ -9,8 +9,8 @@ import torch
 
 import fusedops
 from fusedops.build import backends, cache
-from fusedops.nn import _device_rules
 from fusedops.ops import _builtin, _proof, _trial
+from fusedops.policy import devices
 from tests.contract.checks import assert_identical, assert_same
 from tests.emulator import EMULATED
 from tests.nn.checks import patched_copy
@@ -46,7 +46,7 @@ def trials_run(monkeypatch, tmp_path):
     run, results = [], _trial.Trial.exact_results
     monkeypatch.setattr(_trial.Trial, "exact_results", lambda trial: run.append(trial.op) or results(trial))
     monkeypatch.setattr(_proof.cache, "entry_dir", entry_dir_in(tmp_path))
-    monkeypatch.setattr(_device_rules, "_failures", {})
+    monkeypatch.setattr(devices, "_failures", {})
     yield run
     _builtin._builtins["gru"].unbind("cpu")
 

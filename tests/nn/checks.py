@@ -10,6 +10,8 @@ import fusedops
 from tests.contract.checks import assert_same, upstream
 from tests.op_calls import RecordCalls
 
+WIDTH, HIDDEN, HEADS = 16, 40, 2
+
 never_unfused = pytest.mark.filterwarnings("error:fusedops.* runs unfused")
 
 

@@ -19,8 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedops
 from tests.contract.case import floats
 from tests.contract.checks import upstream, with_seeds
-from tests.nn.checks import randomized, results
-from tests.nn.models import HEADS, HIDDEN, WIDTH
+from tests.nn.checks import HEADS, HIDDEN, WIDTH, randomized, results
 from tests.op_calls import RecordCalls
 from tests.ops.gated_feedforward.cases import CASE as GATED
 

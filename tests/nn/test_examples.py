@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.nn import models
 from tests.nn.checks import never_unfused
+from tests.patching import models
 
 pytestmark = never_unfused
 

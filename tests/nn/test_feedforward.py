@@ -8,8 +8,7 @@ import torch
 
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
-from tests.nn.checks import assert_matches, never_unfused, randomized, results, sample
-from tests.nn.models import HIDDEN, WIDTH
+from tests.nn.checks import HIDDEN, WIDTH, assert_matches, never_unfused, randomized, results, sample
 
 pytestmark = never_unfused
 

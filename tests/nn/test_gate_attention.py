@@ -4,14 +4,12 @@ import math
 
 import pytest
 import torch
-from torch import nn
 
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
-from tests.nn.folding import named
-from tests.nn.models import esmfold
 from tests.op_calls import RecordCalls
+from tests.patching.models import esmfold
 
 pytestmark = never_unfused
 
@@ -98,50 +96,3 @@ def test_wrong_arguments():
         layer(q_x, kv_x, n_queries=2)
     with pytest.raises(RuntimeError, match=r"must broadcast to the scores' shape \[3, 4, 7\], got \[4, 8\]"):
         layer(q_x, kv_x, [sample(4, 8)])
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"use_flash": True, "flash_mask": torch.ones(7)}, "it was called with `flash_mask`"),
-        ({"biases": [torch.arange(7) > 2]}, "a bias is not floating-point"),
-    ],
-)
-def test_a_patched_class_keeps_its_meaning_of_other_arguments(options, reason):
-    _, theirs = pair()
-    with pytest.warns(UserWarning, match=reason):
-        inputs = sample(4, C_Q), sample(7, C_KV)
-        assert_matches(patched_copy(theirs), theirs, *inputs, calls={"gate_attention": 0}, **options)
-
-
-def test_patches_a_class_with_protenixs_interface():
-    base = esmfold().EsmFoldAttention
-
-    class Linear(nn.Linear):
-        def forward(self, x):
-            return super().forward(x)
-
-    class Attention(nn.Module):
-        def __init__(self):
-            super().__init__()
-            vars(self).update(vars(base(C_Q, C_KV, C_KV, C_HIDDEN, HEADS)), num_heads=HEADS)
-            self.linear_q = Linear(C_Q, C_HIDDEN * HEADS)
-
-        def _prep_qkv(self, q_x, kv_x):
-            return base._prep_qkv(self, q_x, kv_x)
-
-        def _wrap_up(self, o, q_x):
-            return base._wrap_up(self, o, q_x)
-
-        def forward(self, q_x, kv_x, attn_bias=None, n_queries=None, inf=1e10):
-            return base.forward(self, q_x, kv_x, [attn_bias if attn_bias.dim() > q_x.dim() else attn_bias[:, None]])
-
-    named("protenix.model.modules.primitives", Linear)
-    theirs = randomized(named("protenix.model.modules.primitives", Attention)())
-    ours, inputs = patched_copy(theirs), (sample(2, 4, C_Q), sample(2, 7, C_KV))
-    for bias in (sample(2, 4, 7), sample(2, HEADS, 4, 7)):
-        assert_matches(ours, theirs, *inputs, bias, None, 1e10, calls=ONE_CALL)
-    with pytest.warns(UserWarning, match="it was called with `n_queries`"):
-        assert_matches(ours, theirs, *inputs, bias, 2, calls={"gate_attention": 0})
-    ours.linear_q.precision = torch.float32
-    assert fusedops.patch(ours).skipped == {"": "`linear_q` has a precision of its own"}

@@ -15,7 +15,6 @@ import fusedops
 from benchmarks.harness.memory import saved_bytes
 from tests.contract.checks import assert_identical, assert_same, upstream
 from tests.nn.checks import assert_matches, never_unfused, patched_copy
-from tests.op_calls import RecordCalls
 
 pytestmark = [never_unfused, pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")]
 
@@ -145,25 +144,6 @@ def test_torchs_own_error_inputs(name):
             layer(*given.forward_input.args)
 
 
-@each_kind
-def test_patch_fuses_and_unpatch_restores(kind):
-    _, stock = pair(kind, num_layers=2)
-    name, inputs = type(stock).__name__, sample(stock, "packed")
-    patched = copy.deepcopy(stock)
-    report = fusedops.patch(patched)
-    assert report.fused == {"": name} and f"no longer an nn.{name}" in report.notes[""]
-    patched = pickle.loads(pickle.dumps(patched))
-    assert_matches(patched, stock, *inputs, calls={f"{name.lower()}_layer": 2})
-    fusedops.unpatch(patched)
-    assert type(patched) is type(stock) and vars(patched).keys() == vars(stock).keys()
-
-
-@each_class
-def test_patch_leaves_a_subclass_alone(name):
-    own = type("Own", (getattr(nn, name),), {})(1, 2)
-    assert fusedops.patch(own).skipped == {"": f"Own is a subclass of nn.{name}"}
-
-
 @pytest.mark.parametrize("form", ["dense", "packed"])
 @each_kind
 def test_what_the_kernels_cannot_take_runs_torchs_code(kind, form):
@@ -171,19 +151,6 @@ def test_what_the_kernels_cannot_take_runs_torchs_code(kind, form):
     inputs = sample(ours, form)
     with pytest.warns(UserWarning, match="runs unfused, because it holds a tensor of torch.complex128"):
         assert_identical(ours(*inputs), theirs(*inputs))
-
-
-def test_a_patched_lstm_leaves_dense_bfloat16_to_a_cpus_own_instructions(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
-    ours, stock = pair("lstm", dtype=torch.bfloat16)
-    patched = patched_copy(stock)
-    for layer, form in ((patched, "packed"), (ours, "dense"), (copy.deepcopy(patched).float(), "dense")):
-        with RecordCalls() as record:
-            layer(*sample(layer, form))
-        assert record.count("lstm_layer") == 1
-    inputs = sample(stock)
-    with pytest.warns(UserWarning, match="oneDNN is likely to be faster"):
-        assert_identical(patched(*inputs), stock(*inputs))
 
 
 @each_kind

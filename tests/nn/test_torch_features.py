@@ -1,4 +1,4 @@
-"""Every layer, and patched models, under copying, the meta device, torch.compile, torch.export and ONNX export."""
+"""Every layer under copying, the meta device, torch.compile, torch.export and ONNX export."""
 
 import copy
 import io
@@ -11,9 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
-from tests.nn import models
-from tests.nn.checks import never_unfused, patched_copy, randomized, results, sample
-from tests.nn.models import HEADS, HIDDEN, WIDTH
+from tests.nn.checks import HEADS, HIDDEN, WIDTH, never_unfused, randomized, results, sample
 from tests.op_calls import RecordCalls
 
 pytestmark = never_unfused
@@ -112,22 +110,6 @@ def test_per_sample_gradients(name):
     assert_same(tuple(gradient[1] for gradient in got.values()), expected)
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2", "esmfold", "gru"])
-def test_a_patched_model_compiles_whole(name):
-    model, counter = models.build(name), CompileCounterWithBackend("eager")
-    torch.compiler.reset()
-    compiled = torch.compile(patched_copy(model.stock), fullgraph=True, backend=counter)
-    assert_same(results(compiled, **model.inputs), results(model.stock, **model.inputs))
-    assert [fused_nodes(graph.graph) for graph in counter.graphs] == [sum(model.calls.values())]
-
-
-def test_a_patched_model_exports():
-    model = models.hugging_face("bert")
-    program = torch.export.export(patched_copy(model.stock), (), model.inputs)
-    assert fused_nodes(program.graph) == models.LAYERS
-    assert_same(program.module()(**model.inputs).last_hidden_state, model.stock(**model.inputs).last_hidden_state)
-
-
 def run_in_onnx_runtime(program, inputs):
     proto = program.model_proto
     assert {node.domain for node in proto.graph.node} == {""}
@@ -146,12 +128,3 @@ def test_onnx(name):
         expected = layer(*other)
     assert len(record.calls) == 1
     torch.testing.assert_close(run_in_onnx_runtime(program, other), expected, atol=1e-5, rtol=1e-4)
-
-
-def test_onnx_of_a_patched_model():
-    pytest.importorskip("onnxscript")
-    model = models.hugging_face("bert", num_hidden_layers=1, hidden_dropout_prob=0.1)
-    stock = model.stock.float().eval()
-    program = torch.onnx.export(patched_copy(stock), (), kwargs=model.inputs, verbose=False)
-    expected = stock(**model.inputs).last_hidden_state
-    torch.testing.assert_close(run_in_onnx_runtime(program, model.inputs), expected, atol=1e-5, rtol=1e-4)

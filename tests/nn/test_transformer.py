@@ -9,8 +9,17 @@ from torch import nn
 
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
-from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
-from tests.nn.models import HEADS, HIDDEN, WIDTH
+from tests.nn.checks import (
+    HEADS,
+    HIDDEN,
+    WIDTH,
+    assert_matches,
+    never_unfused,
+    patched_copy,
+    randomized,
+    results,
+    sample,
+)
 from tests.op_calls import RecordCalls
 
 pytestmark = never_unfused
@@ -127,7 +136,7 @@ def test_same_initialisation_and_checkpoints(name):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("padding", [None, PADDING], ids=["dense", "nested"])
-def test_inference_matches_torchs_fast_path(padding, at_any_size):
+def test_inference_matches_torchs_fast_path(padding):
     ours, theirs = (
         nn.TransformerEncoder(layer, 2).eval() for layer in pair("TransformerEncoderLayer", batch_first=True)
     )

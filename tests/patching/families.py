@@ -1,19 +1,21 @@
 """A small model of any of transformers' language-model families, and one training step of it, stock beside patched."""
 
-import contextlib
 import copy
 import inspect
+import os
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import transformers
+from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 
 import fusedops
-from fusedops.nn import _device_rules, _size_rules
 from tests.op_calls import RecordCalls
 
 WIDTH, HEADS, LAYERS, VOCABULARY, BATCH, LENGTH = 128, 4, 2, 320, 2, 128
+RATE = 0.1  # of every dropout
 MOST_PARAMETERS = 30e6
 # Of the norm of each parameter's gradient, in float32.
 TOLERANCE = 1e-4
@@ -34,7 +36,10 @@ KINDS = {
     "attention": ("sdpa",),
     "loss": ("cross_entropy", "linear_cross_entropy"),
     "RMS norm": ("rms_norm",),
+    "linear": ("linear",),
 }
+
+_ANSWERED = {F.scaled_dot_product_attention: "attention", F.cross_entropy: "loss", F.linear: "linear"}
 
 _NAMES_BY_SIZE = {
     WIDTH: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim lru_width "
@@ -68,8 +73,8 @@ def small_config(config_class, fills_unset):
             settings[name] = _SIZES[name]
         elif name.endswith("_token_id") and (value is None or (type(value) is int and value >= VOCABULARY)):
             settings[name] = 1
-        elif ("drop" in name or "jitter" in name) and type(value) is float:
-            settings[name] = 0.0
+        elif "dropout" in name.replace("pdrop", "dropout") and type(value) is float:
+            settings[name] = RATE
         elif name == "use_cache":
             settings[name] = False
     config = config_class(**settings)
@@ -92,9 +97,6 @@ def build(family, fills_unset=False):
         for parameter in model.parameters():
             if parameter.dim() == 1:  # a bias at 0 or a scale at 1 would hide a mistake
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
     return model
 
 
@@ -107,13 +109,13 @@ def batch(model):
 
 
 def step(model):
-    """The loss, and the gradient of each parameter."""
+    """The loss, the gradient of each parameter, and the generator's state afterwards."""
     torch.manual_seed(0)
     loss = model(**batch(model)).loss
     loss.backward()
     gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in model.named_parameters()}
     model.zero_grad()
-    return {"loss": loss.detach()}, gradients
+    return {"loss": loss.detach()}, gradients, {"generator": torch.get_rng_state()}
 
 
 def _line(error):
@@ -141,14 +143,17 @@ def _distance(got, expected):
     return (errors / norms.clamp(min=LEAST_SHARE * norms.max())).max().item()
 
 
-@contextlib.contextmanager
-def _on_every_linear_layer():
-    """At this width, and on most CPUs, they would stay torch's."""
-    with (
-        mock.patch.object(_size_rules, "_LEAST_LINEAR", (0, 0)),
-        mock.patch.multiple(_device_rules, blas_is_slow=lambda: True, blas_wastes_lanes=lambda: True),
-    ):
-        yield
+class _Calls(TorchFunctionMode):
+    """The kinds of call that a stock model makes, and that a patched one must have answered."""
+
+    def __init__(self):
+        super().__init__()
+        self.kinds = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in _ANSWERED:
+            self.kinds.add(_ANSWERED[function])
+        return function(*args, **(kwargs or {}))
 
 
 def _is_rounding(models, index, ours, theirs):
@@ -157,6 +162,7 @@ def _is_rounding(models, index, ours, theirs):
     return _distance(ours_wide, exact) <= TOLERANCE and _distance(ours, exact) <= 2 * _distance(theirs, exact)
 
 
+@mock.patch.dict(os.environ, FUSEDOPS_FUSE_SMALL="1")
 def survey(family):
     """The kinds of operator that `ran`; and a `fault`, or why the stock model is `unbuilt`, if there is either."""
     try:
@@ -165,14 +171,19 @@ def survey(family):
         return {"unbuilt": f"({_line(error)})"}
     patched, result = copy.deepcopy(stock), {"ran": []}
     try:
+        with _Calls() as calls, torch.no_grad():
+            copy.deepcopy(stock)(**batch(stock))
         for keep_logits in (True, False):
             fusedops.patch(patched, keep_logits=keep_logits)
-            with RecordCalls() as record, contextlib.nullcontext() if keep_logits else _on_every_linear_layer():
+            with RecordCalls() as record:
                 got = step(copy.deepcopy(patched))  # some keep a graph from one step to the next
             ran = [kind for kind, operators in KINDS.items() if any(map(record.count, operators))]
             result["ran"] = ran if keep_logits else result["ran"]
-            result["linear layers"] = record.count("linear")
             result["linear loss"] = record.count("linear_cross_entropy") > 0
+            if missed := sorted(calls.kinds - set(result["ran"])):
+                result["fault"] = f"its calls of {missed[0]} are not reached"
+            if not torch.equal(got[2]["generator"], expected[2]["generator"]):
+                result["fault"] = "it leaves the generator in another state"
             for index, what in enumerate(("loss", "gradient")):
                 difference = _distance(got[index], expected[index])
                 result["difference"] = max(result.get("difference", 0), difference)

@@ -16,7 +16,7 @@ import fusedops
 from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
 from tests.op_calls import RecordCalls
-from tests.patching.models import BATCH, HEADS, LENGTH, VOCABULARY, WIDTH, Attention, gpt, tokens
+from tests.patching.own_models import BATCH, HEADS, LENGTH, VOCABULARY, WIDTH, Attention, gpt, tokens
 
 pytestmark = never_unfused
 
@@ -49,9 +49,9 @@ def test_a_hand_written_gpt(duplicate):
     assert_matches(patched, stock, tokens(), tokens(), calls=EVERY_OPERATOR)
     assert fusedops.patch(patched).calls == {
         "": "cross-entropy",
-        "dropout": "dropout",
-        "block.attention": "attention, dropout",
-        "block.mlp.3": "dropout",
+        "block.norm1": "RMS norm",
+        "block.attention": "attention",
+        "block.norm2": "RMS norm",
     }
     fusedops.unpatch(patched)
     assert [type(each) for each in patched.modules()] == [type(each) for each in stock.modules()]
@@ -65,6 +65,13 @@ def test_nothing_else_is_redirected():
 
 def helper(x):
     return torch.nn.functional.dropout(x, 0.5)
+
+
+class Processor:
+    """As diffusers has them: no module."""
+
+    def __call__(self, x):
+        return F.dropout(x)
 
 
 def decorated(function):
@@ -82,6 +89,7 @@ SPELLINGS = {
     "helper": lambda m, x: helper(x),
     "decorated": decorated(lambda m, x: F.dropout(x)),
     "nested": lambda m, x: (lambda: F.dropout(x))(),
+    "an object's method": lambda m, x: Processor()(x),
     "attribute": lambda m, x: m.function(x),
     "layer": lambda m, x: m.layer(x),
 }
@@ -130,14 +138,28 @@ def test_multihead_attention(batch_first):
     assert_matches(patched, stock, x, x, x, calls={"sdpa": 0}, **masks)  # it returns the matrix
 
 
+LAYOUTS = {
+    "heads first": lambda: sample(3, HEADS, 7, 16),
+    "heads last": lambda: sample(3, 7, HEADS, 16).transpose(1, 2),
+    "sequence first": lambda: sample(7, 3, HEADS, 16).permute(1, 2, 0, 3),
+    "a third of a projection": lambda: sample(3, 7, 3, HEADS, 16)[:, :, 1].transpose(1, 2),
+    "no batch": lambda: sample(7, HEADS, 16).transpose(0, 1),
+}
+
+
 @pytest.mark.parametrize("rate", [0.0, 0.5])
-@pytest.mark.parametrize("heads_last", [False, True])
-def test_attention_is_laid_out_as_by_torchs_fused_kernel(rate, heads_last):
-    module = module_with(lambda m, q: F.scaled_dot_product_attention(q, q, q, dropout_p=rate))
-    q = sample(BATCH, LENGTH, HEADS, 16).transpose(1, 2)
-    q = q if heads_last else q.contiguous()
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_attention_has_torchs_strides(rate, layout):
+    module, q = module_with(lambda m, q: F.scaled_dot_product_attention(q, q, q, dropout_p=rate)), layout()
     assert count("sdpa", patched_copy(module), q) == 1
-    assert patched_copy(module)(q).stride() == F.scaled_dot_product_attention(q, q, q).stride()
+    assert patched_copy(module)(q).stride() == module(q).stride()
+
+
+def test_attention_with_dropout_may_be_changed_in_place():
+    stock = module_with(lambda m, q: F.dropout(F.scaled_dot_product_attention(q, q, q, dropout_p=0.5), inplace=True))
+    q = LAYOUTS["heads first"]().detach().requires_grad_()
+    got, expected = (torch.manual_seed(1) and results(module, q) for module in (patched_copy(stock), stock))
+    assert_same(got, expected)
 
 
 class Checkpointed(nn.Module):
@@ -192,16 +214,6 @@ def test_with_lora_on_every_linear_layer_all_but_the_feedforward_stays_fused():
         assert_matches(patched, with_lora(stock), tokens(), tokens(), calls=EVERY_OPERATOR | {"feedforward": 0})
 
 
-@pytest.mark.parametrize("fullgraph", [True, False])
-def test_a_compiled_model_gives_the_same(fullgraph):
-    stock = gpt()
-    if not fullgraph:
-        stock.block.attention.qkv.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    torch.compiler.reset()
-    compiled = torch.compile(patched_copy(stock), fullgraph=fullgraph, backend="eager")
-    assert_same(results(compiled, tokens(), tokens()), results(stock, tokens(), tokens()))
-
-
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_tracers_record_torchs_own_calls():
     stock, x = randomized(Attention(0.3)), activations()
@@ -209,14 +221,3 @@ def test_tracers_record_torchs_own_calls():
     graphs = [torch.jit.trace(module, x, check_trace=False).inlined_graph for module in (patched, stock)]
     assert [node.kind() for node in graphs[0].nodes()] == [node.kind() for node in graphs[1].nodes()]
     assert "fusedops" not in str(torch.export.export(patched, (x,)).graph)
-
-
-def test_a_class_that_takes_no_subclass_is_left_alone():
-    class Final(nn.Module):
-        def __init_subclass__(cls):
-            raise TypeError("it is final")
-
-        def forward(self, x):
-            return F.dropout(x)
-
-    assert fusedops.patch(Final()).skipped == {"": "its class takes no subclass: it is final"}

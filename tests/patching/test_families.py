@@ -29,7 +29,7 @@ SAMPLE = {
 def test_a_family_trains_alike_on_our_operators(family):
     result = families.survey(family)
     assert not result.get("unbuilt") and not result.get("fault")
-    assert result["ran"] == SAMPLE[family] and result["linear loss"] and result["linear layers"]
+    assert result["ran"] == [*SAMPLE[family], "linear"] and result["linear loss"]
 
 
 def test_generation_gives_the_same_tokens():

@@ -1,4 +1,4 @@
-"""A model's linear layers, on a CPU where our products are faster than torch's."""
+"""A model's linear layers, and its other products in half types."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
-from fusedops.nn import _device_rules
+from fusedops.policy import cpu
 from tests.nn.checks import patched_copy, results
 from tests.op_calls import RecordCalls
 from tests.patching.test_calls import count, decorated, module_with
@@ -62,6 +62,7 @@ SPELLINGS = {
     "transposed input": lambda m, x: m.proj(x.transpose(0, 1)),
     "decorated twice": decorated(decorated(lambda m, x: m.proj(x))),
     "with a closure": with_a_closure,
+    "through another name": on_another_module,
     "function": lambda m, x: F.linear(x, m.proj.weight, bias=m.proj.bias),
     "then in place": lambda m, x: m.proj(x).relu_(),
 }
@@ -71,15 +72,6 @@ SPELLINGS = {
 @pytest.mark.parametrize("forward", SPELLINGS.values(), ids=SPELLINGS)
 def test_a_call_is_found(forward, bias):
     assert_runs_ours(projecting(forward, bias=bias), activations())
-
-
-def test_a_layer_of_another_object_is_left_alone():
-    def forward(self, x):
-        return (self.inner if x.dim() else self).proj(x)
-
-    stock = module_with(forward, proj=nn.Linear(WIDTH, WIDTH), inner=nn.ModuleDict({"proj": nn.Linear(WIDTH, WIDTH)}))
-    assert_runs_ours(stock, activations(), calls=0)
-    assert_runs_ours(projecting(on_another_module), activations(), calls=0)
 
 
 def test_transformers_transposed_layer():
@@ -97,17 +89,6 @@ def test_a_copy_stays_patched(duplicate):
     assert count("linear", duplicate(patched_copy(Projection())), activations()) == 1
 
 
-def test_the_layer_keeps_its_class():
-    patched = patched_copy(Projection())
-    assert type(patched.proj) is nn.Linear and fusedops.patch(patched).calls == {"": "linear"}
-
-
-def test_unpatch_restores_the_parent():
-    patched = patched_copy(Projection())
-    fusedops.unpatch(patched)
-    assert type(patched) is Projection
-
-
 def doubling_hook(module):
     module.proj.register_forward_hook(lambda layer, inputs, out: 2 * out)
 
@@ -121,44 +102,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_layer_that_is_changed_later_is_called(change):
-    stock, x = Projection(), activations()
-    patched = patched_copy(stock)
-    change(stock), change(patched)
-    assert count("linear", patched, x) == 0
-    assert_close(results(patched, x), results(stock, x))
-
-
 def test_a_wrong_input_gets_torchs_error():
     with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
         patched_copy(Projection())(torch.randn(ROWS, WIDTH + 1))
-
-
-def test_small_calls_stay_torchs():
-    assert count("linear", patched_copy(Projection()), torch.randn(1, WIDTH)) == 0
-
-
-def test_autocast_stays_torchs():
-    with torch.autocast("cpu"):
-        assert count("linear", patched_copy(Projection()), activations()) == 0
-
-
-def test_other_cpus_keep_torchs(monkeypatch):
-    monkeypatch.setattr(_device_rules, "blas_is_slow", lambda: False)
-    patched = patched_copy(Projection())
-    assert count("linear", patched, activations()) == 0 and not fusedops.patch(patched).calls
-
-
-@pytest.mark.parametrize(
-    ("rows", "outputs", "records", "calls"),
-    [(40, 512, False, 1), (300, 512, False, 0), (40, 512, True, 0), (300, 2**14, True, 1)],
-)
-def test_beside_avx2_only_few_rows_and_wide_heads_are_taken(monkeypatch, rows, outputs, records, calls):
-    monkeypatch.setattr(_device_rules, "blas_wastes_lanes", lambda: False)
-    patched = patched_copy(module_with(lambda m, x: m.proj(x), proj=nn.Linear(WIDTH, outputs)))
-    with torch.set_grad_enabled(records):
-        assert count("linear", patched, torch.randn(rows, WIDTH)) == calls
 
 
 def test_a_frozen_layer_does_not_keep_its_input():
@@ -186,3 +132,77 @@ def test_checkpointing_the_layer_or_its_parent(reentrant):
     stock = module_with(lambda m, x: run(m.parent, run(m.proj, m.proj(x))), proj=Projection().proj, parent=Projection())
     x = activations()
     assert_close(results(patched_copy(stock), x), results(stock, x))
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_layer_that_is_changed_later_is_called(change):
+    stock, x = Projection(), activations()
+    patched = patched_copy(stock)
+    change(stock), change(patched)
+    assert_close(results(patched, x), results(stock, x))
+
+
+def test_the_report_lists_the_calls_that_ran():
+    patched = patched_copy(Projection())
+    assert not fusedops.patch(patched).calls
+    patched(activations())
+    assert fusedops.patch(patched).calls == {"proj": "linear"}
+
+
+CPUS = {
+    "Zen 3": cpu.Features("avx2", True, False, False, False),
+    "Zen 4": cpu.Features("avx512", True, True, False, False),
+    "Skylake": cpu.Features("avx512", False, False, False, False),
+    "Sapphire Rapids": cpu.Features("avx512", False, True, True, True),
+}
+
+
+@pytest.mark.small_calls
+@pytest.mark.parametrize(
+    ("dtype", "rows", "trains", "ours_on"),
+    [
+        (torch.float32, 1, True, []),
+        (torch.float32, 40, True, ["Zen 4"]),
+        (torch.float32, 200, True, list(CPUS)),  # for the rows without a gradient
+        (torch.float32, 40, False, ["Zen 3", "Zen 4"]),
+        (torch.float32, 300, False, ["Zen 4"]),
+        (torch.bfloat16, 300, False, ["Zen 3", "Skylake"]),
+        (torch.float16, 300, False, ["Zen 3", "Zen 4", "Skylake"]),
+    ],
+    ids=str,
+)
+def test_a_product_is_ours_where_it_gains(monkeypatch, dtype, rows, trains, ours_on):
+    patched, x = patched_copy(Projection().to(dtype)), torch.randn(rows, WIDTH, dtype=dtype)
+    for name, features in CPUS.items():
+        monkeypatch.setattr(cpu, "features", lambda features=features: features)
+        with torch.set_grad_enabled(trains):
+            assert count("linear", patched, x) == (name in ours_on)
+
+
+PRODUCTS = {
+    "linear": lambda m, x: m.proj(x),
+    "addmm": lambda m, x: torch.addmm(m.proj.bias, x[0], m.proj.weight),
+    "matmul": lambda m, x: torch.matmul(x, m.proj.weight),
+    "operator": lambda m, x: x @ x.mT,
+    "bmm": lambda m, x: torch.bmm(x.mT, x),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("forward", PRODUCTS.values(), ids=PRODUCTS)
+def test_every_product_in_a_half_type_is_ours_and_as_accurate(forward, dtype, autocast):
+    def run(model, given):
+        x = values.to(given, copy=True).requires_grad_()
+        with torch.autocast("cpu", dtype, enabled=autocast and given != torch.float64):
+            outputs, inputs, _ = results(model.to(given), x)
+        return outputs[0], inputs[0]
+
+    stock, values = projecting(forward).to(dtype), activations().detach().to(dtype)
+    given = torch.float32 if autocast else dtype
+    with RecordCalls() as record:
+        got = run(patched_copy(stock), given)
+    assert record.count("linear") + record.count("matmul") >= 1
+    for ours, theirs, exact in zip(got, run(stock, given), run(stock, torch.float64), strict=True):
+        assert (ours.dtype, ours.stride()) == (theirs.dtype, theirs.stride())
+        assert (ours - exact).norm() <= 2 * (theirs - exact).norm()

@@ -1,7 +1,9 @@
 """`keep_logits=False`."""
 
 import copy
+import dataclasses
 import pickle
+import threading
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ import fusedops
 from tests.contract.checks import assert_same
 from tests.nn.checks import never_unfused, results
 from tests.op_calls import RecordCalls
-from tests.patching.models import GPT, VOCABULARY, gpt, tokens
+from tests.patching.own_models import GPT, VOCABULARY, gpt, tokens
 
 
 def without_logits(stock):
@@ -49,7 +51,7 @@ def test_logits_are_left_out_only_in_training_with_labels():
     stock = gpt()
     patched = pickle.loads(pickle.dumps(without_logits(stock)))
     assert_trains_alike(patched, stock, 1)
-    assert patched(tokens(), tokens())[0] is None and "forward" not in vars(patched.head)
+    assert patched(tokens(), tokens())[0] is None
     assert type(patched(tokens())[0]) is torch.Tensor
     assert_same(results(patched, tokens()), results(stock, tokens()))
     with torch.no_grad():
@@ -59,9 +61,13 @@ def test_logits_are_left_out_only_in_training_with_labels():
 
 def test_the_choice_lasts_until_it_is_changed():
     patched = without_logits(gpt())
-    assert "returns None for its logits" in fusedops.patch(patched).notes[""]
+    assert "has not yet been called" in fusedops.patch(patched).notes[""]
+    patched(tokens(), tokens())
+    assert fusedops.patch(patched).notes[""].startswith("returned None for its logits")
+    patched(tokens())
+    assert fusedops.patch(patched).notes[""].endswith("because they went into no cross-entropy loss")
     assert not fusedops.patch(patched, keep_logits=True).notes and patched(tokens(), tokens())[0] is not None
-    assert "changes nothing" in fusedops.patch(patched.block, keep_logits=False).notes[""]
+    assert "changes nothing" in fusedops.patch(patched.dropout, keep_logits=False).notes[""]
     with pytest.raises(TypeError, match="keep_logits must be True, False or None, got 'no'"):
         fusedops.patch(patched, keep_logits="no")
 
@@ -149,6 +155,106 @@ def test_a_transformers_model_honours_num_items_in_batch(autocast):
     stock = families.build("llama")
     patched, inputs = without_logits(stock), families.batch(stock) | {"num_items_in_batch": torch.tensor(1000)}
     with torch.autocast("cpu", enabled=autocast):
-        out, expected = patched(**inputs), stock(**inputs).loss
+        out, expected = (torch.manual_seed(1) and model(**inputs) for model in (patched, stock))
     assert out.logits is None and "logits" not in out and out[0] is out.loss
-    torch.testing.assert_close(out.loss, expected, **({"rtol": 2**-9, "atol": 0} if autocast else {}))
+    torch.testing.assert_close(out.loss, expected.loss, **({"rtol": 2**-9, "atol": 0} if autocast else {}))
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    logits: torch.Tensor
+    loss: torch.Tensor
+
+
+def with_forward(forward):
+    stock = gpt(cls=type("Model", (GPT,), {"forward": lambda self, x, y: forward(self, self.embedding(x), y)}))
+    return without_logits(stock), stock
+
+
+@never_unfused
+def test_logits_in_a_dataclass_are_left_out_too():
+    patched, stock = with_forward(lambda m, hidden, y: Output(logits := m.head(hidden), usual(logits, y)))
+    assert patched(tokens(), tokens()).logits is None
+    assert_trains_alike(patched, stock, 1)
+
+
+def test_logits_that_are_stored_are_those_of_their_own_step():
+    def forward(model, hidden, targets):
+        model.last = model.head(hidden)
+        return None, usual(model.last, targets)
+
+    patched, stock = with_forward(forward)
+    with pytest.warns(UserWarning, match="it stores its logits"):
+        assert_trains_alike(patched, stock, 1)
+    torch.nn.init.zeros_(patched.head.weight)
+    assert type(patched.last) is torch.Tensor
+    assert_same(patched.last, stock.last)
+
+
+def changes_the_input(model, hidden, targets):
+    logits = model.head.requires_grad_(False)(hidden)
+    hidden += 1
+    return None, usual(logits, targets)
+
+
+def changes_the_weight(model, hidden, targets):
+    logits = model.head(hidden)
+    model.head.weight.data.mul_(0.5)
+    return None, usual(logits, targets)
+
+
+def checkpoints_the_loss(model, hidden, targets):
+    return None, checkpoint(usual, model.head(hidden), targets, use_reentrant=False)
+
+
+def turns_autocast_on(model, hidden, targets):
+    logits = torch.nn.functional.linear(hidden, model.head.weight)
+    with torch.autocast("cpu"):
+        return None, usual(logits, targets)
+
+
+@pytest.mark.filterwarnings("ignore:fusedops.* runs unfused")
+@pytest.mark.parametrize(
+    ("forward", "linear_losses"),
+    [(changes_the_input, 1), (changes_the_weight, 0), (checkpoints_the_loss, 0), (turns_autocast_on, 1)],
+)
+def test_the_product_is_as_it_was_where_it_was_called(forward, linear_losses):
+    patched, stock = (model.float() for model in with_forward(forward))
+    with RecordCalls() as record:
+        got = loss_and_gradients(patched, tokens(), tokens())
+    assert record.count("linear_cross_entropy") == linear_losses
+    torch.testing.assert_close(got, loss_and_gradients(stock, tokens(), tokens()))
+
+
+def test_another_thread_gets_real_logits_during_a_step():
+    def forward(model, hidden, targets):
+        thread = threading.Thread(target=lambda: seen.append(type(model.head(hidden))))
+        thread.start(), thread.join()
+        return None, usual(model.head(hidden), targets)
+
+    seen = []
+    assert_trains_alike(*with_forward(forward), 1)
+    assert seen == [torch.Tensor] * 2
+
+
+def test_a_transform_gets_the_logits():
+    def gradients(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, (inputs, inputs))[1]
+
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    stock, inputs = gpt(), tokens()
+    assert_same(gradients(without_logits(stock)), gradients(stock))
+
+
+@never_unfused
+def test_logits_are_left_out_under_accelerates_mixed_precision():
+    accelerate, families = map(pytest.importorskip, ["accelerate", "tests.patching.families"])
+    model = without_logits(families.build("llama"))
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        out = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(model)(**families.batch(model))
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert out.logits is None and fusedops.patch(model).notes[""].startswith("returned None")

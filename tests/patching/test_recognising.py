@@ -13,7 +13,6 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import fusedops
-from fusedops.patching.recognition import symbols
 from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
 from tests.op_calls import RecordCalls
@@ -41,9 +40,12 @@ def written_gelu(x):
     return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def halves(self, x, gate):
-    parts = self.both(x).chunk(2, dim=-1)
-    return self.out(F.silu(parts[gate]) * parts[1 - gate])
+def halves(gate):
+    def forward(self, x):
+        parts = self.both(x).chunk(2, dim=-1)
+        return self.out(F.silu(parts[gate]) * parts[1 - gate])
+
+    return forward
 
 
 def in_place(self, x):
@@ -68,8 +70,8 @@ BLOCKS = {
     "swiglu": (lambda m, x: m.out(F.silu(m.fc(x)) * m.up(x)), GATED),
     "geglu": (lambda m, x: m.out(m.drop(m.fc(x) * F.gelu(m.up(x)))), GATED),
     "gated residual": (lambda m, x: x + m.drop(m.out(F.relu(m.fc(a := m.norm(x))) * m.up(a))), GATED),
-    "gate first": (lambda m, x: halves(m, x, 0), GATED),
-    "gate second": (lambda m, x: halves(m, x, 1), GATED),
+    "gate first": (halves(0), GATED),
+    "gate second": (halves(1), GATED),
     "rms": (lambda m, x: m.weight * (x * torch.rsqrt(mean_square(x) + m.eps)), NORM),
     "rms by division": (lambda m, x: x / torch.sqrt(torch.mean(x * x, dim=-1, keepdim=True) + 0.5), NORM),
     "rms from zero": (lambda m, x: x * (mean_square(x) + m.eps) ** -0.5 * (1 + m.weight), NORM),
@@ -118,6 +120,10 @@ LOOK_ALIKES = {
     "branch on shape": lambda m, x: m.out(F.relu(m.fc(x))) if x.shape[0] != 5 else x,
     "branch on grad mode": lambda m, x: m.out(F.relu(m.fc(x))) if not torch.is_grad_enabled() else x,
     "branch on chance": lambda m, x: m.out(F.relu(m.fc(x))) if random.random() > 2 else x,
+    "another module's method": lambda m, x: m.out(F.relu((alias := m.fc)(x))).to(alias.weight.dtype),
+    "terms that cancel": lambda m, x: m.out(F.relu(m.fc(x))) + x - x,
+    "a parameter times zero": lambda m, x: m.out(F.relu(m.fc(x))) + 0 * m.weight,
+    "an unused dropout": lambda m, x: (F.dropout(x), m.out(F.relu(m.fc(x))))[1],
     "rounding": lambda m, x: m.out(F.relu(m.fc(x)).to(torch.float16).to(x.dtype)),
     "counter": counts_calls,
     "side effect": keeps_hidden,
@@ -156,7 +162,7 @@ def test_the_report_says_why_a_look_alike_is_not_fused():
     model = nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, WIDTH))
     assert "is not relu, gelu or silu" in fusedops.patch(model).skipped[""]
     model[1] = nn.Hardtanh()
-    assert fusedops.patch(model).skipped == {"": "it calls `hardtanh`"}
+    assert fusedops.patch(model).skipped == {"": "it uses `hardtanh`"}
 
 
 def test_a_branch_on_training_is_followed():
@@ -169,12 +175,12 @@ def test_a_branch_on_training_is_followed():
 
 def scaled(self, x):
     hidden = self.act(self.fc(x)) * self.scale * self.config.scale
-    return self.out(hidden.clamp(max=0.1) if CLAMPS or getattr(self, "clamps", False) else hidden)
+    return self.out(hidden.clamp(max=0.1) if CLAMPS or self.clamps else hidden)
 
 
 CHANGES = {
     "attribute": lambda module, patch: patch.setattr(module, "scale", 2),
-    "new attribute": lambda module, patch: patch.setattr(module, "clamps", True, raising=False),
+    "branch": lambda module, patch: patch.setattr(module, "clamps", True),
     "configuration": lambda module, patch: patch.setattr(module.config, "scale", 0.5),
     "child": lambda module, patch: patch.setitem(module._modules, "act", nn.Tanh()),
     "child's class": lambda module, patch: patch.setattr(nn.ReLU, "forward", lambda self, x: x.sin()),
@@ -185,7 +191,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_later_change_is_followed(change):
-    stock = block(scaled, act=nn.ReLU(), scale=1, config=types.SimpleNamespace(scale=1.0))
+    stock = block(scaled, act=nn.ReLU(), scale=1, clamps=False, config=types.SimpleNamespace(scale=1.0))
     patched, x = patched_copy(stock), sample(5, WIDTH)
     assert_matches(patched, stock, x, calls=PLAIN)
     with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="runs unfused"):
@@ -216,14 +222,17 @@ def test_a_sequential_is_fused_and_its_slices_are_themselves():
     stock = randomized(nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.ReLU(inplace=True), nn.Linear(HIDDEN, WIDTH)))
     patched, x = patched_copy(stock), sample(5, WIDTH)
     assert_matches(patched, stock, x, calls=PLAIN)
-    with pytest.warns(UserWarning, match="runs unfused"):
-        assert_matches(patched[:2], stock[:2], x, calls=NONE)
+    assert_matches(patched[:2], stock[:2], x, calls=NONE)
 
 
-def test_a_wrapper_that_adds_nothing_is_left_to_its_child():
+def test_a_block_inside_a_fused_one_is_reported_only_once_it_runs():
     inner = block(BLOCKS["relu"][0])
-    assert list(fusedops.patch(block(lambda m, x: m.inner(x), inner=copy.deepcopy(inner))).fused) == ["inner"]
-    assert list(fusedops.patch(block(lambda m, x: x + m.inner(x), inner=inner)).fused) == [""]
+    outer = block(lambda m, x: x + m.inner(x), inner=inner)
+    assert list(fusedops.patch(outer).fused) == [""]
+    inner.register_forward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="`inner` has hooks"):
+        outer(sample(5, WIDTH))
+    assert list(fusedops.patch(outer).fused) == ["inner"]
 
 
 def test_code_without_a_source_file_is_recognised():
@@ -231,15 +240,6 @@ def test_code_without_a_source_file_is_recognised():
     exec("def forward(self, x): return F.dropout(self.out(F.gelu(self.fc(x))), 0.0)", namespace)
     stock = block(namespace["forward"])
     assert_matches(patched_copy(stock), stock, sample(5, WIDTH), calls=PLAIN)
-
-
-def test_a_trial_catches_what_the_tracer_gets_wrong(monkeypatch):
-    monkeypatch.setitem(symbols._METHODS, "clamp", lambda x, max: x)
-    monkeypatch.setitem(symbols._METHODS, "detach", lambda x: x)
-    for name, what in (("clamp", "result"), ("detach", "gradient")):
-        module = block(LOOK_ALIKES[name])
-        del module.both, module.norm
-        assert f"gave another {what}" in fusedops.patch(module).skipped[""]
 
 
 def test_patching_runs_no_hook_draws_nothing_and_takes_meta_weights():
@@ -289,6 +289,7 @@ def test_a_compiled_block_follows_a_change():
 
 
 @never_unfused
+@pytest.mark.small_calls
 def test_small_inference_runs_the_original_code():
     stock = block(BLOCKS["relu"][0]).eval()
     patched = patched_copy(stock)

@@ -6,8 +6,8 @@ from torch import nn
 
 import fusedops
 from tests.contract.checks import assert_same
-from tests.nn import folding
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
+from tests.patching import folding
 
 WIDTH, HEADS, RESIDUES = 8, 2, 5
 ONCE, NEVER = {"gate_attention": 1}, {"gate_attention": 0}
@@ -123,39 +123,3 @@ def test_a_known_name_is_not_trusted(change):
     module = folding.named(folding.PRIMITIVES, Attention)(WIDTH, WIDTH, WIDTH, 4, HEADS)
     assert "in a trial, its own code gave another" in fusedops.patch(module).skipped[""]
     assert type(module) is Attention
-
-
-def old_vit_layer(scale=1):
-    """With the names and the layout of transformers 4."""
-
-    class ViTIntermediate(nn.Module):
-        def forward(self, x):
-            return self.intermediate_act_fn(self.dense(x))
-
-    class ViTOutput(nn.Module):
-        def forward(self, x, residual):
-            return scale * self.dropout(self.dense(x)) + residual
-
-    class ViTLayer(nn.Module):
-        def forward(self, x, head_mask=None):
-            x = x + self.attention(self.layernorm_before(x), head_mask)
-            return self.output(self.intermediate(self.layernorm_after(x)), x)
-
-    classes = ViTLayer, ViTIntermediate, ViTOutput
-    layer, first, last = (folding.named("transformers.models.vit.modeling_vit", cls)() for cls in classes)
-    first.dense, first.intermediate_act_fn = nn.Linear(WIDTH, 12), nn.GELU()
-    last.dense, last.dropout = nn.Linear(12, WIDTH), nn.Dropout(0.0)
-    layer.layernorm_before, layer.layernorm_after = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-    layer.attention, layer.intermediate, layer.output = nn.Bilinear(WIDTH, WIDTH, WIDTH), first, last
-    return randomized(layer)
-
-
-def test_vit_in_transformers_4():
-    stock, inputs = old_vit_layer(), (sample(3, WIDTH), sample(3, WIDTH))
-    patched = patched_copy(stock)
-    assert_matches(patched, stock, *inputs, calls={"feedforward": 1})
-    for layer in (patched, stock):
-        layer.intermediate.register_forward_hook(lambda *call: 2 * call[2])
-    with pytest.warns(UserWarning, match="`intermediate` has hooks"):
-        assert_matches(patched, stock, *inputs, calls={"feedforward": 0})
-    assert "another result" in fusedops.patch(old_vit_layer(scale=1.1)).skipped[""]

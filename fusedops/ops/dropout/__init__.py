@@ -1,5 +1,7 @@
 """Dropout, as `torch.nn.functional` has it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,10 +26,14 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """In training, zeroes each element with probability `p`, and divides the others by 1 - p."""
     if training is False and type(p) is float and 0 <= p <= 1 and type(input) is Tensor:
         return input
-    if is_small_dropout(input) or not (
-        training is True and isinstance(p, float) and 0 < p < 1 and is_plain_on_cpu(input) and _can_draw_for(input)
-    ):
-        return torch.nn.functional.dropout(input, p, training, inplace)
+    out: Tensor = on_kernel(input, p, inplace) if training is True and not is_small_dropout(input) else NotImplemented
+    return torch.nn.functional.dropout(input, p, training, inplace) if out is NotImplemented else out
+
+
+def on_kernel(input: Tensor, p: float, inplace: bool) -> Any:
+    """Dropout in training, or NotImplemented for a call that the kernel does not take."""
+    if not (isinstance(p, float) and 0 < p < 1 and is_plain_on_cpu(input)) or not _can_draw_for(input):
+        return NotImplemented
     seed = _masks.draw(input, (input.numel(), p))
     out: Tensor
     if input.is_contiguous():

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, is_autocast_enabled, strided
-from torch.nn import Parameter
+from torch import Tensor, is_autocast_enabled
 
 from fusedops._torch import without_key
 from fusedops.ops import matmul as _stacks
-from fusedops.ops._plain_tensors import KERNEL_DTYPES
+from fusedops.ops._plain_tensors import KERNEL_DTYPES, is_plain
 from fusedops.ops.linear import layer
 
 _without_autocast = without_key("AutocastCPU")
@@ -95,7 +94,7 @@ def _lowered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _is_dense(x: Any) -> bool:
-    return (type(x) is Tensor or type(x) is Parameter) and x.is_cpu and x.layout is strided and not x.is_nested
+    return is_plain(x) and x.is_cpu
 
 
 def _is_one(factor: Any) -> bool:

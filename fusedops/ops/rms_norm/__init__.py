@@ -34,7 +34,7 @@ def rms_norm(
         eps: by default the machine epsilon of float32, or of float64 for a float64 input.
     """
     _check_shapes(input, normalized_shape, weight)
-    if not _has_kernel(input, weight) or isinstance(eps, Tensor):
+    if not has_kernel(input, weight, eps):
         return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
     computed_in = _COMPUTED_IN[input.dtype]
     if _CUDA_AUTOCAST_WIDENS and input.is_cuda and torch.is_autocast_enabled("cuda"):
@@ -48,8 +48,8 @@ def rms_norm(
     return out.view(input.shape)
 
 
-def _has_kernel(input: Tensor, weight: Tensor | None) -> bool:
-    if not is_plain(input) or input.dtype not in _COMPUTED_IN:
+def has_kernel(input: Tensor, weight: Tensor | None, eps: float | None) -> bool:
+    if isinstance(eps, Tensor) or not is_plain(input) or input.dtype not in _COMPUTED_IN:
         return False
     return weight is None or (is_plain(weight) and _COMPUTED_IN.get(weight.dtype) == _COMPUTED_IN[input.dtype])
 

@@ -1,6 +1,7 @@
 """Scaled dot-product attention, as `torch.nn.functional` has it."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,15 +38,33 @@ def scaled_dot_product_attention(
         is_causal: query i sees keys 0 to i.
         scale: by default 1 / sqrt(E).
     """
-    if is_small_attention(query, key, value, dropout_p) or not (
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if not is_small_attention(query, key, value, dropout_p):
+        out: Tensor = on_kernel(*arguments, scale=scale, enable_gqa=enable_gqa)
+        if out is not NotImplemented:
+            return out
+    return torch.nn.functional.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def on_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """NotImplemented for a call that the kernel does not take."""
+    if not (
         _takes_options(attn_mask, dropout_p, is_causal, scale, enable_gqa)
         and _takes_tensors(query, key, value, enable_gqa)
         and (attn_mask is None or _takes_mask(attn_mask, query, key))
         and not (dropout_p > 0 and _masks.is_left_to_torch(query))
     ):
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        return NotImplemented
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     seed = _masks.draw(query, (math.prod(query.shape[:-1]) * key.shape[-2], dropout_p)) if dropout_p > 0 else None
     if attn_mask is not None and attn_mask.dtype != _dtype_in_use(attn_mask):

@@ -12,6 +12,7 @@ from fusedops.meta import OpMeta
 
 # A pickle names a class or a function by its module. For each module that is gone: where its names are now.
 MOVED = {
+    "fusedops.nn.patching": {"_new_patched": "fusedops.runtime.stored.released:new_patched_module"},
     "fusedops.runtime.operator": {"Ops": "fusedops.runtime.calling.operator:OpLibrary"},
     "fusedops.runtime.pickling": {"restore": "fusedops.runtime.loading.pickling:restore"},
 }
@@ -31,6 +32,23 @@ class _MovedModule(types.ModuleType):
         if name not in MOVED[self.__name__]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return pkgutil.resolve_name(MOVED[self.__name__][name])
+
+
+def new_patched_module(stock: type, *what_was_patched: Any) -> Any:
+    """0.1.0 and 0.2.0 patched a module by a change of class, and pickled it as a call of this."""
+    return pkgutil.resolve_name("fusedops.patching.entries:new_module")(stock, _patch_again)
+
+
+def reopen_recurrent_layer(layer: Any, stock: type) -> None:
+    """They patched one of torch's recurrent layers by making it one of ours, with this mark."""
+    if vars(layer).pop("_fusedops_was_torch_gru", False):
+        layer.__class__ = stock
+        _patch_again(layer)
+
+
+def _patch_again(module: Any) -> None:
+    head = vars(module).pop("_fusedops_drops_logits", None)
+    pkgutil.resolve_name("fusedops:patch")(module, keep_logits=None if head is None else False)
 
 
 def register_moved_modules() -> None:

@@ -1,0 +1,221 @@
+"""An entry is a bound method on the instance. It runs the class's method of that name, inside a scope.
+
+It holds its module weakly, so a patched model is freed as promptly as a stock one. A copy of the instance's dictionary
+would still lead to the first module, so every way of copying a module binds the copy's entries anew.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from fusedops._torch import dynamo_frame_hook
+from fusedops.patching import graphs, scope
+from fusedops.policy.guards import PATCH, is_replaced
+from fusedops.policy.tools import refuse_script
+
+_MODULE_GLOBALS = vars(torch.nn.modules.module)
+
+
+class Handle:
+    """What an entry is bound to, in place of its module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.reference = weakref.ref(module)
+
+    def module(self) -> Any:
+        if (module := self.reference()) is None:
+            raise ReferenceError("fusedops: a method of a patched module outlived it; keep a reference to the module")
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handle, (self.module(),)
+
+    def __getattr__(self, name: str) -> Any:
+        """Unpickling a method asks for it by name."""
+        if name.startswith("__") or name == "reference":
+            raise AttributeError(name)
+        cls: type = type(self.module())
+        is_method = type(getattr(cls, name, None)) is FunctionType
+        return MethodType(_entry(cls, name), self) if is_method else getattr(self.module(), name)
+
+
+@dataclass
+class Patch:
+    """All that `patch` knows of one module. It is kept on the instance, and so in pickles."""
+
+    handle: Handle
+    role: str
+    displaced: dict[str, Any] = field(default_factory=dict)  # what the instance had under an entry's name
+    blocks: dict[str, Any] = field(default_factory=dict)  # by the name of the method
+    head: str | None = None  # under keep_logits=False, the path of the layer that makes the logits
+    is_on: bool = True  # False once unpatched, if someone's wrapper still holds an entry
+
+
+def _make_entry(cls: Any, name: str) -> Any:
+    def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_compiled = is_dynamo_compiling()
+        if not is_compiled and (caller := sys._getframe(1)).f_globals is _MODULE_GLOBALS:
+            self = _copy_or_same(self, caller.f_locals.get("self"))
+        module = self.module() if type(self) is Handle else self  # accelerate binds this function to the module itself
+        patch = module.__dict__.get(PATCH)
+        if patch is not None and name in patch.displaced:
+            method = patch.displaced[name]
+        else:
+            method = MethodType(getattr(type(module), name), module) if not is_compiled else None
+        if patch is None or not patch.is_on:
+            return getattr(type(module), name)(module, *args, **kwargs) if method is None else method(*args, **kwargs)
+        if not is_compiled and not dynamo_frame_hook():
+            return scope.run(module, patch, name, method, args, kwargs)
+        if patch.role == scope.RECURRENT:  # which Dynamo does not trace
+            return torch.compiler.disable(_run_eagerly)(module, name, args, kwargs)
+        # The method is called from here, since Dynamo counts recompilations by code object, and each class has its own.
+        if is_compiled and (out := graphs.run_block(module, patch, name, args, kwargs)) is not NotImplemented:
+            return out
+        with graphs.scope_for(module, patch) if is_compiled else contextlib.nullcontext():
+            return getattr(type(module), name)(module, *args, **kwargs) if method is None else method(*args, **kwargs)
+
+    entry.__code__ = entry.__code__.replace()
+    functools.update_wrapper(entry, getattr(cls, name), updated=())
+    entry.__name__ = name
+    with contextlib.suppress(ValueError):
+        entry.__signature__ = inspect.signature(getattr(cls, name))  # type: ignore[attr-defined]
+    return entry
+
+
+_entry: Callable[[Any, str], Any] = functools.lru_cache(maxsize=1024)(_make_entry)
+
+
+def _run_eagerly(module: Any, name: str, args: Any, kwargs: Any) -> Any:
+    return _entry(type(module), name)(module, *args, **kwargs)
+
+
+def _copy_or_same(handle: Any, called: Any) -> Any:
+    """The module that torch is calling, if that was made by copying the dictionary of the one that `handle` holds."""
+    patch = None if called is None else called.__dict__.get(PATCH)
+    is_copy = patch is not None and patch.handle is handle and handle.reference() is not called
+    return _rebound(called) if is_copy else handle
+
+
+def can_have_entries(module: nn.Module) -> bool:
+    """Not if its class copies itself in a way of its own, as a scripted or a compiled module's does."""
+    cls: Any = type(module)
+    copies_itself = cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__
+    if copies_itself or hasattr(cls, "__copy__") or isinstance(module, torch.jit.ScriptModule):
+        return False
+    return type(inspect.getattr_static(cls, "forward")) is FunctionType and cls.forward is not nn.Module.forward
+
+
+def attach(module: Any, role: str, names: Iterable[str]) -> Patch:
+    state = vars(module)
+    if is_new := PATCH not in state:
+        state[PATCH] = Patch(Handle(module), role)
+    patch: Patch = (state if state[PATCH].handle.reference() is module else vars(_rebound(module)))[PATCH]
+    patch.is_on = True
+    state.update(_instance_methods(patch.handle))
+    for name in names:
+        # On a module that was patched before, anything else under this name is a wrapper around our entry.
+        if is_new or name not in state:
+            if is_replaced(module, name) and not _is_entry(state[name]):
+                patch.displaced[name] = state[name]
+            state[name] = MethodType(_entry(type(module), name), patch.handle)
+    return patch
+
+
+def detach(module: nn.Module) -> None:
+    state = vars(module)
+    if PATCH not in state:
+        return
+    if "forward" not in state or _is_entry(state["forward"]):
+        stock = without_entries(module)
+        for name in state.keys() - stock.keys():
+            del state[name]
+        state.update(stock)
+    else:
+        state[PATCH] = replace(state[PATCH], head=None, is_on=False)
+        state.pop("__prepare_scriptable__", None)
+
+
+def without_entries(module: nn.Module) -> dict[str, Any]:
+    """The instance's dictionary as it was before `attach`."""
+    state = dict(vars(module))
+    if patch := state.pop(PATCH, None):
+        for name in _instance_methods(patch.handle):
+            state.pop(name, None)
+        for name in ("forward", *patch.blocks):
+            if _is_entry(state.get(name)):
+                del state[name]
+                state |= {name: patch.displaced[name]} if name in patch.displaced else {}
+    return state
+
+
+def _is_entry(value: Any) -> bool:
+    return type(value) is MethodType and type(value.__self__) is Handle
+
+
+def _rebound(copy: nn.Module) -> nn.Module:
+    """Gives a shallow copy entries of its own."""
+    state, handle = vars(copy), Handle(copy)
+    old = state[PATCH]
+    state[PATCH] = replace(old, handle=handle, displaced=dict(old.displaced), blocks=dict(old.blocks))
+    for name in ("forward", *old.blocks):
+        if _is_entry(state.get(name)):
+            state[name] = MethodType(state[name].__func__, handle)
+    state.update({name: method for name, method in _instance_methods(handle).items() if name in state})
+    return copy
+
+
+def _instance_methods(handle: Handle) -> dict[str, Any]:
+    """`copy`, pickle, `nn.DataParallel` and TorchScript look for these on the instance."""
+    methods: dict[str, Any] = {
+        "__reduce_ex__": _reduce,
+        "_replicate_for_data_parallel": _replicate,
+        "__prepare_scriptable__": _refuse,
+    }
+    return {name: functools.partial(method, handle) for name, method in methods.items()}
+
+
+def _replicate(handle: Handle) -> nn.Module:
+    return _rebound(type(handle.module())._replicate_for_data_parallel(handle.module()))
+
+
+def _refuse(handle: Handle) -> None:
+    refuse_script(handle.module(), patched=True)
+
+
+def _reduce(handle: Handle, protocol: int) -> tuple[Any, ...]:
+    return _new_copy, (type(handle.module()),), *object.__reduce_ex__(handle.module(), 2)[2:]
+
+
+def _new_copy(cls: type) -> nn.Module:
+    return new_module(cls, _reopen)
+
+
+def _reopen(module: nn.Module) -> None:
+    if PATCH in vars(module):
+        if vars(module)[PATCH].handle.reference() is not module:
+            _rebound(module)
+        for block in vars(module)[PATCH].blocks.values():
+            block.prepare(module)
+
+
+def new_module(cls: Any, finish: Callable[[nn.Module], Any]) -> nn.Module:
+    """An empty module for `copy` or pickle to fill. `finish` is called once they have."""
+    module: nn.Module = cls.__new__(cls)
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        cls.__setstate__(module, state)
+        finish(module)
+
+    vars(module)["__setstate__"] = set_state
+    return module

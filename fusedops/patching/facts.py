@@ -1,0 +1,92 @@
+"""What a method read when it was proved. All of it is read again before each fused call, by torch.compile too."""
+
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fusedops.policy.guards import beyond_forward, is_replaced
+
+MISSING = "<missing>"
+
+# How a value is compared with the one that was read.
+EQUAL, SAME, CLASS, TENSOR, MODULE, BOUND, METHOD, CHILDREN = range(8)
+
+
+class Fact(NamedTuple):
+    """An attribute of the module, whose index is 0, or of the value of an earlier fact, which count from 1."""
+
+    owner: int
+    name: str
+    test: int
+    expected: Any
+
+
+def read(owner: Any, name: str) -> Any:
+    """As getattr, but it leaves a module's methods unbound and its properties unread."""
+    if not isinstance(owner, nn.Module):
+        return getattr(owner, name, MISSING)
+    state = owner.__dict__
+    if name in state:
+        return state[name]
+    if name in state["_modules"]:
+        return state["_modules"][name]
+    if name in state["_parameters"]:
+        return state["_parameters"][name]
+    if name in state["_buffers"]:
+        return state["_buffers"][name]
+    return getattr(type(owner), name, MISSING)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """They refer to no module and no tensor, so the layers of a model share them."""
+
+    cls: type
+    own: tuple[Fact, ...]
+    attributes: tuple[tuple[Any, str, Any], ...]  # of classes, functions and Python modules: (owner, name, value)
+    variables: tuple[tuple[Any, str, Any], ...]  # (globals, name, value)
+
+    def values_if_true(self, module: nn.Module) -> list[Any] | None:
+        """The module and the value of each of its own facts, if all hold."""
+        if type(module) is not self.cls:
+            return None
+        values: list[Any] = [module]
+        for owner, name, test, expected in self.own:
+            value = None if test >= METHOD else read(values[owner], name)
+            if test == EQUAL:
+                holds = type(value) is type(expected) and value == expected
+            elif test == TENSOR:
+                holds = isinstance(value, Tensor) and value.shape == expected
+            elif test == MODULE:
+                holds = type(value) is expected[0] and beyond_forward(value) == expected[1]
+            elif test == SAME:
+                holds = value is expected
+            elif test == CLASS:
+                holds = type(value) is expected
+            elif test == BOUND:
+                holds = type(value) is MethodType and value.__self__ is values[owner] and value.__func__ is expected
+            elif test == METHOD:
+                holds = is_replaced(values[owner], name) == expected
+            else:
+                holds = tuple(values[owner]._modules) == expected
+            if not holds:
+                return None
+            values.append(value)
+        for owner, name, expected in self.attributes:
+            value = getattr(owner, name, MISSING)
+            # A class method is bound anew each time that it is read, and Dynamo makes a tuple anew.
+            if value is not expected and not (type(expected) in (tuple, MethodType) and value == expected):
+                return None
+        for variables, name, expected in self.variables:
+            if variables.get(name, MISSING) is not expected:
+                return None
+        return values
+
+    def values(self, module: nn.Module) -> list[Any]:
+        """The same, unchecked."""
+        values: list[Any] = [module]
+        for owner, name, test, _ in self.own:
+            values.append(None if test >= METHOD else read(values[owner], name))
+        return values

@@ -1,0 +1,1 @@
+"""What a recorded method may turn out to be: one file for each operator."""

@@ -1,0 +1,184 @@
+"""Runs a method of a patched module in eager mode: as a fused block, or inside the function mode that answers calls."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from fusedops._torch import (
+    count_function_modes,
+    function_mode_at,
+    is_device_mode,
+    is_jit_tracing,
+    pop_function_mode,
+    push_function_mode,
+    saved_tensor_hooks,
+    without_torch_function,
+)
+from fusedops.patching import calls, encoder, logits
+from fusedops.patching.originals import NATIVE_TYPES, really_called
+from fusedops.patching.recording import Recorder
+from fusedops.policy import limits, outcomes
+from fusedops.policy.outcomes import Declined
+from fusedops.policy.tools import tool_obstacle, wants_stock_code
+
+# A module's role says when the mode is worth its cost there.
+GENERAL, LINEAR, RECURRENT, LOSS, FAST_PATH = "general", "linear", "recurrent", "loss", "fast path"
+
+_FUNCTIONAL = vars(F)
+redispatch = getattr(torch.overrides, "redispatch_function", None)  # torch 2.11 has none
+
+
+def role_of(module: nn.Module) -> str:
+    weight = module._parameters.get("weight")
+    if isinstance(module, nn.RNNBase):
+        return RECURRENT
+    if isinstance(module, (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)):
+        return FAST_PATH
+    if isinstance(module, nn.CrossEntropyLoss):
+        return LOSS
+    return LINEAR if weight is not None and (isinstance(module, nn.Linear) or "nf" in vars(module)) else GENERAL
+
+
+class Scope(TorchFunctionMode):
+    """Answers the calls that have a kernel, and passes on the rest.
+
+    It answers only under the saved-tensor hooks that it began under. Others may be those of a checkpointed function,
+    whose second run is outside this scope and must save the same tensors. A patched module there opens its own scope.
+    """
+
+    def __init__(self, module: nn.Module, is_on_cpu: bool) -> None:
+        self.module, self.is_on_cpu = module, is_on_cpu
+        self.hooks, self.step = saved_tensor_hooks(), logits.running.step
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():  # a compiled function, called from a patched module
+            return pass_on_in_graph(function, args, kwargs or {})
+        key = function
+        if type(function) not in NATIVE_TYPES:
+            function = really_called(function)
+            key = function.__name__ if getattr(function, "__globals__", None) is _FUNCTIONAL else None
+        if self.step is not None and (out := self.step.intercept(function, args, kwargs or {})) is not None:
+            return out
+        if key in calls.ANSWERS and saved_tensor_hooks() == self.hooks:
+            return calls.answer(self.module, key, function, args, kwargs or {})
+        if key == calls.MULTI_HEAD_ATTENTION and redispatch and all(kind is Tensor for kind in types):
+            with self:  # to see the calls that it makes in turn
+                return redispatch(function, types, args, kwargs or {})
+        return function(*args, **kwargs) if kwargs else function(*args)
+
+
+def pass_on_in_graph(function: Any, args: Any, kwargs: Any) -> Any:
+    if function is Tensor.unflatten:  # Dynamo knows the method by its name, and cannot trace its code
+        return args[0].unflatten(*args[1:], **kwargs)
+    return function(*args, **kwargs)
+
+
+def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    outer, has_other_modes = None, False
+    for index in range(count_function_modes()):
+        mode = function_mode_at(index)
+        if type(mode) is Recorder:
+            return method(*args, **kwargs)
+        outer = mode if type(mode) is Scope else outer
+        has_other_modes |= not (
+            type(mode) is Scope or is_device_mode(mode) or type(mode).__module__.startswith("torch.")
+        )
+    block = patch.blocks.get(name)
+    if block is None or name in patch.displaced or _is_traced(args, kwargs):
+        return _run_method(module, patch, outer, method, args, kwargs)
+
+    # Our own calls of torch need not pass through our mode.
+    found: list[Any] = []
+    with without_torch_function() if outer and count_function_modes() == 1 and block.hides_calls else _NOTHING:
+        verdict = outcomes.as_in_first_run(module, _judge, block, has_other_modes, args, kwargs, found)
+        out = Declined(verdict) if isinstance(verdict, str) else block.run(module, verdict, args, kwargs, found)
+    if not isinstance(out, Declined):
+        outcomes.note_block(module, None)
+        return out
+    obstacle, out = out.reason, _run_method(module, patch, outer, method, args, kwargs)
+    if block.is_worth_a_warning(obstacle):
+        outcomes.note_unfused(module, obstacle, block.obstacle)
+    else:
+        outcomes.note_block(module, obstacle)
+    return out
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _is_traced(args: Any, kwargs: Any) -> bool:
+    return wants_stock_code(patched=True) or isinstance(next(iter(args or kwargs.values()), None), torch.fx.Proxy)
+
+
+def _judge(module: nn.Module, block: Any, has_other_modes: bool, args: Any, kwargs: Any, found: list[Any]) -> Any:
+    return "a function mode must see its calls" if has_other_modes else block.judge(module, args, kwargs, found)
+
+
+def _run_method(module: nn.Module, patch: Any, outer: Scope | None, method: Any, args: Any, kwargs: Any) -> Any:
+    if patch.head is not None and logits.can_begin(module):
+        return logits.run_step(module, patch.head, lambda: _in_scope(module, patch, outer, method, args, kwargs))
+    return _in_scope(module, patch, outer, method, args, kwargs)
+
+
+def _in_scope(module: nn.Module, patch: Any, outer: Scope | None, method: Any, args: Any, kwargs: Any) -> Any:
+    is_continued = outer is not None and outer.hooks == saved_tensor_hooks() and outer.step is logits.running.step
+    if outer is not None and is_continued and outer.is_on_cpu and patch.role != FAST_PATH:
+        caller, outer.module = outer.module, module
+        try:
+            return method(*args, **kwargs)
+        finally:
+            outer.module = caller
+    device = outcomes.as_in_first_run(module, _device_to_watch, patch, args, kwargs)
+    scope = Scope(module, device == "cpu") if device in ("cpu", "other") else None
+    if scope is None and outer is None and device != _FAST_PATH:
+        return method(*args, **kwargs)
+    try:
+        _put_at_bottom(scope)
+        with encoder.mode_for(module, args, kwargs) if device == _FAST_PATH else _NOTHING:
+            return method(*args, **kwargs)
+    finally:
+        _put_at_bottom(outer)
+
+
+_FAST_PATH = "none, for torch's fast path"
+
+
+def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> str | None:
+    """Where the input is, "cpu" or "other", if this call can gain from the mode."""
+    if patch.role == FAST_PATH and encoder.may_take_fast_path(module, args, kwargs):
+        return _FAST_PATH
+    x = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(args, kwargs)
+    if is_compiling():  # for torch.export, which would unroll torch's recurrences
+        return "other" if patch.role == RECURRENT and not wants_stock_code(patched=True) else None
+    if is_jit_tracing():
+        return None
+    if x is None or patch.role in (RECURRENT, LOSS) or logits.running.step is not None:
+        gains = True
+    elif not x.is_cpu:  # where only the loss is ours
+        gains = not x.is_floating_point() and torch.is_grad_enabled()
+    elif patch.role == LINEAR:
+        gains = calls.layer_gains(module, x)
+    else:
+        gains = limits.is_worth_watching(x)
+    if not gains or tool_obstacle():
+        return None
+    return "cpu" if x is not None and x.is_cpu and x.is_floating_point() else "other"
+
+
+def _first_tensor(args: Any, kwargs: Any) -> Tensor | None:
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+
+
+def _put_at_bottom(scope: Scope | None) -> None:
+    """Makes it the only scope on this thread, below the user's modes, which then see each call before we do."""
+    others = [mode for mode in [pop_function_mode() for _ in range(count_function_modes())] if type(mode) is not Scope]
+    if others and is_device_mode(others[-1]):
+        push_function_mode(others.pop())
+    for mode in ([] if scope is None else [scope]) + others[::-1]:
+        push_function_mode(mode)
