@@ -223,7 +223,7 @@ def test_the_version_follows_an_op_that_the_formula_calls(ops, by_name):
     assert versions[0] == versions[2] != versions[1]
 
 
-SLOPE = 1
+SLOPE = 2  # with 1 the backward computes nothing, and torch 2.16 caches no such graph
 RUN = "differs between runs of the test, which share a cache"
 
 
@@ -255,8 +255,8 @@ def test_another_process_hits_the_disk_cache_until_an_edit():
     first = finish(start_python("-c", start + "print(builtin_versions(), compile_and_count())"))
     edit = "; tests.SLOPE = 0; print(compile_and_count())"
     second = finish(start_python("-c", start + "print(builtin_versions(), compile_and_count())" + edit))
-    assert f"{builtin_versions()} [(1.0, 0), (1.0, 0)]" in first
-    assert f"{builtin_versions()} [(1.0, 1), (1.0, 1)]\n[(0.0, 0), (0.0, 0)]" in second
+    assert f"{builtin_versions()} [(2.0, 0), (2.0, 0)]" in first
+    assert f"{builtin_versions()} [(2.0, 1), (2.0, 1)]" in second and "[(0.0, 0), (0.0, 0)]" in second
 
 
 def test_an_edit_of_a_builtins_formula_changes_its_version(monkeypatch):
