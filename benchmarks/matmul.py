@@ -1,4 +1,4 @@
-"""The batched product's workloads: attention's scores, in bfloat16. `patch` uses it only for half types."""
+"""The batched product's workloads: attention's scores. `patch` uses it for a half type that the CPU cannot multiply."""
 
 import random
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Size:
         return Problem(inputs, [], lambda q, k: bmm(q, k.mT), lambda q, k: torch.bmm(q, k.mT))
 
 
-WORKLOADS = [Workload("matmul-train", Size(48, 128, 64), True, dtype=torch.bfloat16)]
+WORKLOADS = [Workload("matmul-train", Size(48, 128, 64), True, dtype=torch.float16)]
 
 GROWTH = [(Size(48, 128, 64), Size(480, 128, 64))]
 
