@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import types
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _HARMLESS = (
     *("POP_TOP", "COPY", "SWAP", "DUP_TOP", "ROT_", "NOP", "RESUME"),
 )
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_COMPARISONS = ("IS_OP", "CONTAINS_OP", "COMPARE_OP")
 _NONE_TESTS = ("POP_JUMP_IF_NO", "POP_JUMP_FORWARD_IF_NO")
 
 SELF, GLOBAL, CLOSURE = "self", "global", "closure"
@@ -37,6 +39,7 @@ _BARE_SELF = Chain(SELF, (), True)
 class Code:
     chains: tuple[Chain, ...]
     attributes: frozenset[str]  # those of anything else, such as a local variable or a result
+    compares: bool  # anything but with None
     refusal: str | None
 
 
@@ -46,7 +49,8 @@ def inspect_code(code: types.CodeType, is_method: bool) -> Code:
     chains: list[Chain] = []
     attributes: set[str] = set()
     refusal, in_chain, loops_over_self = None, False, 0
-    for each in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    for each in instructions:
         name, in_chain = each.opname, in_chain and not each.is_jump_target
         if name == "EXTENDED_ARG":
             continue
@@ -78,4 +82,5 @@ def inspect_code(code: types.CodeType, is_method: bool) -> Code:
             refusal = refusal or f"its code does more than call functions and compute ({name})"
     if sum(chain.root == SELF and not chain.names for chain in chains) > loops_over_self:
         refusal = refusal or f"it calls `{own_name}`, or passes it on"
-    return Code(tuple(chains), frozenset(attributes), refusal)
+    compares = any(b.opname in _COMPARISONS and a.argrepr != "None" for a, b in itertools.pairwise(instructions))
+    return Code(tuple(chains), frozenset(attributes), compares, refusal)

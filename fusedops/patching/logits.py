@@ -100,10 +100,10 @@ class Step:
         self.obstacle = self._obstacle(x, weight, bias)
         if self.obstacle:
             return None
-        self.products.append(Product(self.model, x, weight, bias))
+        self.products.append(Product(self.model, x, args[1], bias))
         return self.products[-1].placeholder()
 
-    def _obstacle(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    def _obstacle(self, x: Tensor, weight: Any, bias: Tensor | None) -> str | None:
         if extra := beyond_forward(self.head):
             return f"`{self.path}` {extra}"
         if outcomes.is_checkpointing() or transforms_active():

@@ -22,6 +22,7 @@ from fusedops.patching.facts import MISSING, Fact, Facts
 from fusedops.patching.originals import is_native_operator, is_torchs
 from fusedops.policy.guards import beyond_forward, is_replaced
 
+_MOST_FACTS = 500  # a block has a few dozen, and modules that call each other would have no end of them
 _PURE_BUILTINS = (isinstance, float, int, min, max, Tensor)
 _CALL_MACHINERY = ("__call__", "_call_impl", "__getattr__", "__getattribute__")
 # What an instruction can ask of a module that it holds, short of calling it.
@@ -63,7 +64,7 @@ class Reading:
         self._used_attributes: set[str] = set()
         self._kept_modules: list[_Reached] = []
         self._facts_so_far: Facts | None = None
-        self._seen: set[tuple[Any, int]] = set()
+        self._seen: set[tuple[Any, int | None]] = set()
         # Breadth first, so that a refusal rests on few facts.
         self._pending: deque[tuple[types.FunctionType, _Reached | None]] = deque()
 
@@ -72,8 +73,11 @@ class Reading:
         self._add_method(root, method)
         if not strict:
             self._add_everything(root)
-        while self._pending:
+        while self._pending and len(self.values) < _MOST_FACTS:
             self._read_function(*self._pending.popleft())
+        tensors = [id(value) for value in self.values if isinstance(value, Tensor)]
+        if self._pending or len(set(tensors)) < len(tensors):
+            self._refuse("it reads too much to check" if self._pending else "it reads one tensor under two names")
         self._check_used_attributes()
         self.facts = self._facts_so_far or self._facts()
 
@@ -111,8 +115,9 @@ class Reading:
         if unknown := sorted(name for name in code.attributes if name[0] == "_" or not hasattr(Tensor, name)):
             self._refuse(f"{where}it reads `{unknown[0]}` of a value that cannot be checked")
         self._used_attributes |= code.attributes
-        for chain in code.chains:
-            self._follow(function, owner, chain)
+        held = {self._follow(function, owner, chain) for chain in code.chains} - {None}
+        if code.compares and len(held) > 1:  # no fact says whether two of them are one object
+            self._refuse(f"{where}it may compare two of its children or tensors")
 
     def _read_torch_function(self, function: types.FunctionType, code: bytecode.Code) -> None:
         """A mode sees its call. But it may go on to a function that the user has wrapped, as F.relu to torch.relu."""
@@ -125,7 +130,8 @@ class Reading:
         if not is_torchs(function):
             self._refuse(f"`{path}` has been replaced", always=True)
 
-    def _follow(self, function: types.FunctionType, owner: _Reached | None, chain: bytecode.Chain) -> None:
+    def _follow(self, function: types.FunctionType, owner: _Reached | None, chain: bytecode.Chain) -> int | None:
+        """Returns the place of the child or tensor that the code then holds, if it does."""
         names = list(chain.names)
         if chain.root == bytecode.SELF:
             assert owner is not None
@@ -140,6 +146,8 @@ class Reading:
             self._refuse(f"it reads an attribute of `{reached.path}` that cannot be checked")
         if reached:
             self._use(reached, chain.is_kept)
+        is_held = reached and chain.is_kept and not names and isinstance(reached.value, (Tensor, nn.Module))
+        return reached.place if reached and is_held else None
 
     def _variable(self, function: types.FunctionType, root: str, name: str) -> Any:
         if root == bytecode.CLOSURE:
@@ -213,7 +221,7 @@ class Reading:
             self._add_function(method, owner)
 
     def _add_function(self, function: types.FunctionType, owner: _Reached | None) -> None:
-        key = function, id(owner.value) if owner else 0
+        key = function, owner.place if owner else None
         if key not in self._seen:
             self._seen.add(key)
             self._pending.append((function, owner))
@@ -247,7 +255,7 @@ class Reading:
                 )
         if module.place and cls.forward is not nn.Module.forward:
             self._add_method(module, "forward")
-        if not is_kept or any(module.value is each.value for each in self._kept_modules):
+        if not is_kept or any(module.place == each.place for each in self._kept_modules):
             return
         self._kept_modules.append(module)
         if not all(is_torchs(getattr(cls, name, len)) for name in _PROTOCOLS):

@@ -305,3 +305,22 @@ def test_a_trace_in_inference_sees_no_branch_on_the_size():
     stock, x = block(BLOCKS["relu"][0]).eval(), sample(5, WIDTH)
     with torch.no_grad():
         assert_identical(torch.jit.trace(patched_copy(stock), x)(x), stock(x))
+
+
+@pytest.mark.filterwarnings("ignore:fusedops.* runs unfused")
+@pytest.mark.parametrize(
+    ("forward", "shared", "other"),
+    [
+        (lambda m, x: m.second(m.out(m.drop(m.fc(x).relu()))), "drop", lambda: nn.Dropout(1.0)),
+        (lambda m, x: m.out(F.silu(m.fc(x)) * m.second(x)), "fc", lambda: nn.Linear(WIDTH, HIDDEN).double()),
+        (lambda m, x: m.out(m.fc(x).relu() if m.second is m.drop else F.silu(m.fc(x))), "drop", nn.Dropout),
+    ],
+    ids=["settings", "weights", "identity"],
+)
+def test_a_child_under_two_names_may_become_two_children(forward, shared, other):
+    stock, x, second = block(forward), sample(5, WIDTH), other()
+    stock.second = getattr(stock, shared)
+    patched = patched_copy(stock)
+    assert_same(results(patched, x), results(stock, x))
+    stock.second, patched.second = second, copy.deepcopy(second)
+    assert_same(results(patched, x), results(stock, x))
