@@ -11,7 +11,7 @@ from fusedops.patching.registering import RegisteredBlock, registration_of
 from fusedops.patching.report import PatchReport, report_on
 from fusedops.policy import outcomes
 from fusedops.policy.guards import PATCH
-from fusedops.policy.limits import NARROWEST_LINEAR
+from fusedops.policy.limits import NARROWEST_LINEAR, fuses_small
 
 # torch's own layers that make a call which we answer, or that may be checkpointed around some.
 _TORCH_LAYERS = (
@@ -39,7 +39,12 @@ def patch(model: nn.Module, *, keep_logits: bool | None = None) -> PatchReport:
     for module in reversed(list(model.modules())):  # children first
         if _gains_from_entries(module):
             blocks = _find_blocks(module, proofs)
-            entries.attach(module, scope.role_of(module), ["forward", *blocks.keys() - {"forward"}]).blocks |= blocks
+            names = ["forward", *blocks.keys() - {"forward"}]
+            state = entries.attach(module, scope.role_of(module), names)
+            state.blocks |= blocks
+            can_idle = state.role == scope.GENERAL and not fuses_small()
+            idle = (name for name in names if name not in blocks or not blocks[name].gains_when_small)
+            state.idle_when_small = tuple(idle) if can_idle else ()
     if keep_logits is not None:
         _set_heads(model, [] if keep_logits else logits.find_heads(model))
     return report_on(model, wants_head=keep_logits is False)

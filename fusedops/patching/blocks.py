@@ -37,7 +37,7 @@ class Proof:
     facts: Facts
     pattern: feedforward.FeedForward | norm.RMSNorm | None
     refusal: str | None
-    dtypes: Dtypes | None = None  # None: any
+    dtypes: tuple[Any, ...] | None = None  # None: any
     tensor_dtypes: tuple[tuple[int, torch.dtype], ...] = ()
     resembles_block: bool = False
 
@@ -78,7 +78,7 @@ def prove(module: nn.Module, method: str, dtypes: Dtypes) -> Proof:
     if not depends_on_dtypes:
         return Proof(reading.facts, pattern, refusal, resembles_block=resembles)
     tensor_dtypes = tuple((index, tensor.dtype) for index, tensor in tensors.items())
-    return Proof(reading.facts, pattern, refusal, dtypes, tensor_dtypes, resembles)
+    return Proof(reading.facts, pattern, refusal, tuple(dtypes), tensor_dtypes, resembles)
 
 
 def _resemble_feedforward(layers: set[Any]) -> bool:
@@ -111,6 +111,11 @@ class ProvedBlock:
         self.method, self.proofs = method, proofs
         self.operator = ""  # of the last pattern that it was found to be
 
+    @property
+    def gains_when_small(self) -> bool:
+        """A feed-forward reads its weights faster than torch does, however few its rows."""
+        return self.operator.endswith("feedforward")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ProvedBlock, (self.method,)
 
@@ -141,21 +146,22 @@ class ProvedBlock:
         if len(args) + len(kwargs) != 1 or (kwargs and _input_name(module, self.method) not in kwargs):
             return _OTHER_ARGUMENTS
         (x,) = args or kwargs.values()
-        if is_small_inference(x, self.operator):
+        if is_small_inference(x, self.operator or "feedforward"):
             return TOO_SMALL
         if obstacle := call_obstacle(x) or global_hook_obstacle():
             return obstacle
         if x.is_nested or x.dim() == 0 or not (x.is_contiguous() or _is_in_order(x)):
             return _PERMUTED
-        autocast = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else None
-        proof, values = self._proof(module, Dtypes(x.dtype, autocast, autocast is not None and not x.is_cpu))
+        autocast = (torch.get_autocast_dtype(x.device.type), not x.is_cpu) if is_autocast(x) else (None, False)
+        proof, values = self._proof(module, (x.dtype, *autocast))
         if proof is None or proof.pattern is None:
             return _NOT_RECORDED if proof is None else str(proof.refusal)
         pattern = proof.pattern
         if obstacle := _weights_obstacle(pattern.tensors, values, in_call=True) or pattern.obstacle(values, x):
             return obstacle
-        if pattern.tensors and values[pattern.tensors[0]].device != x.device:
-            return "its input is not on its weights' device"
+        for index in pattern.tensors:
+            if not (x.is_cpu and values[index].is_cpu) and values[index].device != x.device:
+                return "its input is not on its weights' device"
         found += values
         return device_obstacle(pattern.operator, x, x.dtype, patched=True, load=True) or proof
 
@@ -166,18 +172,18 @@ class ProvedBlock:
     def is_worth_a_warning(self, obstacle: str) -> bool:
         return bool(self.operator) and obstacle not in UNREMARKABLE
 
-    def _proof(self, module: nn.Module, dtypes: Dtypes) -> tuple[Proof | None, list[Any]]:
+    def _proof(self, module: nn.Module, dtypes: Any) -> tuple[Proof | None, list[Any]]:
         for proof in self.proofs:
             if (values := proof.values_if_true(module, dtypes)) is not None:
                 break
         else:
             if torch.compiler.is_compiling():
                 return None, []
-            proof = prove(module, self.method, dtypes)
+            proof = prove(module, self.method, Dtypes(*dtypes))
             values = proof.facts.values(module)
             if not global_hook_obstacle():
                 self.proofs = (proof, *self.proofs[: _MOST_PROOFS - 1])
-        if proof.pattern is not None and not is_dynamo_compiling():
+        if proof.pattern is not None and proof.pattern.operator != self.operator and not is_dynamo_compiling():
             self.operator = proof.pattern.operator
         return proof, values
 

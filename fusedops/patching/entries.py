@@ -15,12 +15,13 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedops._torch import dynamo_frame_hook
+from fusedops._torch import count_function_modes, dynamo_frame_hook, is_jit_tracing
 from fusedops.patching import graphs, scope
 from fusedops.policy.guards import PATCH, is_replaced
+from fusedops.policy.limits import NEVER_WATCHED
 from fusedops.policy.tools import refuse_script
 
 _MODULE_GLOBALS = vars(torch.nn.modules.module)
@@ -58,31 +59,38 @@ class Patch:
     displaced: dict[str, Any] = field(default_factory=dict)  # what the instance had under an entry's name
     blocks: dict[str, Any] = field(default_factory=dict)  # by the name of the method
     head: str | None = None  # under keep_logits=False, the path of the layer that makes the logits
+    idle_when_small: tuple[str, ...] = ()  # the entries with nothing to gain from inference on a small input
     is_on: bool = True  # False once unpatched, if someone's wrapper still holds an entry
 
 
 def _make_entry(cls: Any, name: str) -> Any:
     def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_compiled = is_dynamo_compiling()
+        # accelerate binds this function to the module itself.
+        module, is_compiled = self.reference() if type(self) is Handle else self, is_dynamo_compiling()
         if not is_compiled and (caller := sys._getframe(1)).f_globals is _MODULE_GLOBALS:
-            self = _copy_or_same(self, caller.f_locals.get("self"))
-        module = self.module() if type(self) is Handle else self  # accelerate binds this function to the module itself
-        patch = module.__dict__.get(PATCH)
+            called = caller.f_locals.get("self")
+            module = module if called is module else _copy_or_same(self, module, called)
+        patch = (self.module() if module is None else module).__dict__.get(PATCH)
         if patch is not None and name in patch.displaced:
-            method = patch.displaced[name]
+            method, bound = patch.displaced[name], ()
         else:
-            method = MethodType(getattr(type(module), name), module) if not is_compiled else None
+            method, bound = getattr(type(module), name), (module,)
         if patch is None or not patch.is_on:
-            return getattr(type(module), name)(module, *args, **kwargs) if method is None else method(*args, **kwargs)
+            return method(*bound, *args, **kwargs)
         if not is_compiled and not dynamo_frame_hook():
-            return scope.run(module, patch, name, method, args, kwargs)
+            # In decoding, a model's time goes to its calls and not to their sums, and each call of ours adds to that.
+            if name in patch.idle_when_small and not (is_grad_enabled() or count_function_modes() or is_jit_tracing()):
+                x = args[0] if args else kwargs.get("hidden_states")
+                if type(x) is Tensor and x.numel() < NEVER_WATCHED and x.is_floating_point():
+                    return method(*bound, *args, **kwargs)
+            return scope.run(module, patch, name, functools.partial(method, *bound), args, kwargs)
         if patch.role == scope.RECURRENT:  # which Dynamo does not trace
             return torch.compiler.disable(_run_eagerly)(module, name, args, kwargs)
         # The method is called from here, since Dynamo counts recompilations by code object, and each class has its own.
         if is_compiled and (out := graphs.run_block(module, patch, name, args, kwargs)) is not NotImplemented:
             return out
         with graphs.scope_for(module, patch) if is_compiled else contextlib.nullcontext():
-            return getattr(type(module), name)(module, *args, **kwargs) if method is None else method(*args, **kwargs)
+            return method(*bound, *args, **kwargs)
 
     entry.__code__ = entry.__code__.replace()
     functools.update_wrapper(entry, getattr(cls, name), updated=())
@@ -99,11 +107,10 @@ def _run_eagerly(module: Any, name: str, args: Any, kwargs: Any) -> Any:
     return _entry(type(module), name)(module, *args, **kwargs)
 
 
-def _copy_or_same(handle: Any, called: Any) -> Any:
-    """The module that torch is calling, if that was made by copying the dictionary of the one that `handle` holds."""
+def _copy_or_same(handle: Any, module: Any, called: Any) -> Any:
+    """The module that torch is calling, if that was made by copying the dictionary of `module`."""
     patch = None if called is None else called.__dict__.get(PATCH)
-    is_copy = patch is not None and patch.handle is handle and handle.reference() is not called
-    return _rebound(called) if is_copy else handle
+    return _rebound(called) if patch is not None and patch.handle is handle else module
 
 
 def can_have_entries(module: nn.Module) -> bool:

@@ -75,6 +75,7 @@ def registration_of(cls: Any) -> Registration | None:
 class RegisteredBlock:
     """The `forward` of a module whose class is registered. It has the methods of a `ProvedBlock`."""
 
+    gains_when_small = True
     hides_calls = False  # the user's function may call a tensor subclass, or a function that a scope answers
 
     def prepare(self, module: nn.Module) -> None:
@@ -96,7 +97,7 @@ class RegisteredBlock:
     def judge(self, module: nn.Module, args: Any, kwargs: Any, found: list[Any]) -> Any:
         for x in tree_leaves((args, kwargs)):
             is_float = isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
-            if is_float and (kind := unusual_tensor(x)):
+            if (is_float or isinstance(x, torch.fx.Proxy)) and (kind := unusual_tensor(x)):
                 return f"an argument is {kind}"
         return tool_obstacle() or self.obstacle(module, in_call=True) or registration_of(type(module))
 

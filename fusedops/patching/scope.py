@@ -90,18 +90,19 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
             type(mode) is Scope or is_device_mode(mode) or type(mode).__module__.startswith("torch.")
         )
     block = patch.blocks.get(name)
-    if block is None or name in patch.displaced or _is_traced(args, kwargs):
+    if block is None or name in patch.displaced or wants_stock_code(patched=True):
         return _run_method(module, patch, outer, method, args, kwargs)
-
-    # Our own calls of torch need not pass through our mode.
-    found: list[Any] = []
-    with without_torch_function() if outer and count_function_modes() == 1 and block.hides_calls else _NOTHING:
-        verdict = outcomes.as_in_first_run(module, _judge, block, has_other_modes, args, kwargs, found)
-        out = Declined(verdict) if isinstance(verdict, str) else block.run(module, verdict, args, kwargs, found)
+    if outer and count_function_modes() == 1 and block.hides_calls:
+        with without_torch_function():  # our own calls of torch need not pass through our mode
+            out = _run_block(module, block, has_other_modes, args, kwargs)
+    else:
+        out = _run_block(module, block, has_other_modes, args, kwargs)
     if not isinstance(out, Declined):
         outcomes.note_block(module, None)
         return out
     obstacle, out = out.reason, _run_method(module, patch, outer, method, args, kwargs)
+    if isinstance(out, torch.fx.Proxy):  # no call has run
+        return out
     if block.is_worth_a_warning(obstacle):
         outcomes.note_unfused(module, obstacle, block.obstacle)
     else:
@@ -112,12 +113,16 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
 _NOTHING = contextlib.nullcontext()
 
 
-def _is_traced(args: Any, kwargs: Any) -> bool:
-    return wants_stock_code(patched=True) or isinstance(next(iter(args or kwargs.values()), None), torch.fx.Proxy)
+def _run_block(module: nn.Module, block: Any, has_other_modes: bool, args: Any, kwargs: Any) -> Any:
+    found: list[Any] = []
+    verdict = outcomes.as_in_first_run(
+        module, _for_other_modes if has_other_modes else block.judge, args, kwargs, found
+    )
+    return Declined(verdict) if isinstance(verdict, str) else block.run(module, verdict, args, kwargs, found)
 
 
-def _judge(module: nn.Module, block: Any, has_other_modes: bool, args: Any, kwargs: Any, found: list[Any]) -> Any:
-    return "a function mode must see its calls" if has_other_modes else block.judge(module, args, kwargs, found)
+def _for_other_modes(*call: Any) -> str:
+    return "a function mode must see its calls"
 
 
 def _run_method(module: nn.Module, patch: Any, outer: Scope | None, method: Any, args: Any, kwargs: Any) -> Any:

@@ -40,6 +40,7 @@ _READING_KEYS = 4  # takes as long as this many queries
 _DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
 
 
+NEVER_WATCHED = 2**12  # elements, whose square is under LEAST["watched"]
 OLDEST_PATCHED_GPU = 8.0
 WIDEST_PATCHED_RECURRENCE = 128
 

@@ -103,7 +103,7 @@ def as_in_first_run(module: nn.Module, judge: Callable[..., T], *args: Any) -> T
     The second run of non-reentrant checkpointing must save the same tensors as the first, even if a hook has come or
     gone between them. So it gets the first run's verdict.
     """
-    if is_dynamo_compiling() or not is_checkpointing() or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or is_dynamo_compiling() or not is_checkpointing():
         return judge(module, *args)
     pack = saved_tensor_hooks()[0]
     region, is_first = checkpoint_region(pack)

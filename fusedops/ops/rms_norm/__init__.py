@@ -9,8 +9,8 @@ from fusedops.ops._builtin import builtin
 from fusedops.ops._plain_tensors import is_plain
 from fusedops.ops.rms_norm import formula
 
-_ops = builtin("rms_norm")
-_ops.rms_norm.set_formula(formula.rms_norm)
+ops = builtin("rms_norm")
+ops.rms_norm.set_formula(formula.rms_norm)
 
 # The dtypes that have kernels, each with the one that it is computed in.
 _COMPUTED_IN = {
@@ -42,9 +42,9 @@ def rms_norm(
     eps = torch.finfo(computed_in).eps if eps is None else eps
     out: Tensor
     if len(normalized_shape) == 1:
-        out = _ops.rms_norm(input, weight, eps)
+        out = ops.rms_norm(input, weight, eps)
         return out
-    out = _ops.rms_norm(input.flatten(-len(normalized_shape)), None if weight is None else weight.flatten(), eps)
+    out = ops.rms_norm(input.flatten(-len(normalized_shape)), None if weight is None else weight.flatten(), eps)
     return out.view(input.shape)
 
 
