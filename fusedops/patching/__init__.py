@@ -11,7 +11,7 @@ from fusedops.patching.registering import RegisteredBlock, registration_of
 from fusedops.patching.report import PatchReport, report_on
 from fusedops.policy import outcomes
 from fusedops.policy.guards import PATCH
-from fusedops.policy.limits import NARROWEST_LINEAR, fuses_small
+from fusedops.policy.limits import NARROW_WEIGHT, NARROWEST_LINEAR, fuses_small
 
 # torch's own layers that make a call which we answer, or that may be checkpointed around some.
 _TORCH_LAYERS = (
@@ -39,14 +39,14 @@ def patch(model: nn.Module, *, keep_logits: bool | None = None) -> PatchReport:
     for module in reversed(list(model.modules())):  # children first
         if _gains_from_entries(module):
             blocks = _find_blocks(module, proofs)
-            names = ["forward", *blocks.keys() - {"forward"}]
-            state = entries.attach(module, scope.role_of(module), names)
+            state = entries.attach(module, scope.role_of(module), ["forward", *blocks.keys() - {"forward"}])
             state.blocks |= blocks
-            can_idle = state.role == scope.GENERAL and not fuses_small()
-            idle = (name for name in names if name not in blocks or not blocks[name].gains_when_small)
-            state.idle_when_small = tuple(idle) if can_idle else ()
+            if type(module).train is not nn.Module.train:
+                patched = {type(each): path for path, each in module.named_modules() if path and PATCH in vars(each)}
+                state.witnesses = tuple(patched.values())
     if keep_logits is not None:
         _set_heads(model, [] if keep_logits else logits.find_heads(model))
+    _set_idle_entries(model)
     return report_on(model, wants_head=keep_logits is False)
 
 
@@ -100,3 +100,21 @@ def _set_heads(model: nn.Module, heads: list[str]) -> None:
             prefix = f"{path}." if path else ""
             below = (head.removeprefix(prefix) for head in heads if head.startswith(prefix))
             vars(module)[PATCH].head = next(below, None)
+
+
+def _set_idle_entries(model: nn.Module) -> None:
+    """With wide weights, a small input still gains in training, and in a feed-forward, which reads them faster."""
+    patches = {module: vars(module)[PATCH] for module in model.modules() if PATCH in vars(module)}
+    trains_without_logits = any(each.head is not None for each in patches.values())
+    for module, each in patches.items():
+        names = (
+            ()
+            if fuses_small() or each.role not in (scope.GENERAL, scope.FAST_PATH)
+            else tuple({"forward", *each.blocks})
+        )
+        weights = (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+        if all(weight.numel() < NARROW_WEIGHT for weight in weights):
+            each.idle_when_small = names, () if trains_without_logits else names
+        else:
+            busy = {name for name, block in each.blocks.items() if block.gains_when_small}
+            each.idle_when_small = tuple(name for name in names if name not in busy), ()

@@ -113,7 +113,6 @@ class ProvedBlock:
 
     @property
     def gains_when_small(self) -> bool:
-        """A feed-forward reads its weights faster than torch does, however few its rows."""
         return self.operator.endswith("feedforward")
 
     def __reduce__(self) -> tuple[Any, ...]:

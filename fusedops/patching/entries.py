@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from fusedops._torch import count_function_modes, dynamo_frame_hook, is_jit_tracing
+from fusedops._torch import count_function_modes, dynamo_frame_hook, is_jit_tracing, saved_tensor_hooks
 from fusedops.patching import graphs, scope
 from fusedops.policy.guards import PATCH, is_replaced
 from fusedops.policy.limits import NEVER_WATCHED
@@ -59,7 +59,9 @@ class Patch:
     displaced: dict[str, Any] = field(default_factory=dict)  # what the instance had under an entry's name
     blocks: dict[str, Any] = field(default_factory=dict)  # by the name of the method
     head: str | None = None  # under keep_logits=False, the path of the layer that makes the logits
-    idle_when_small: tuple[str, ...] = ()  # the entries with nothing to gain from inference on a small input
+    # The entries that have nothing to gain on a small input: in inference, and in training.
+    idle_when_small: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+    witnesses: tuple[str, ...] = ()  # the paths of one patched descendant of each class
     is_on: bool = True  # False once unpatched, if someone's wrapper still holds an entry
 
 
@@ -78,10 +80,13 @@ def _make_entry(cls: Any, name: str) -> Any:
         if patch is None or not patch.is_on:
             return method(*bound, *args, **kwargs)
         if not is_compiled and not dynamo_frame_hook():
-            # In decoding, a model's time goes to its calls and not to their sums, and each call of ours adds to that.
-            if name in patch.idle_when_small and not (is_grad_enabled() or count_function_modes() or is_jit_tracing()):
+            if patch.witnesses:
+                _restore_lost_entries(module, patch)
+            # On a small input, a model's time goes to its calls and not to their sums, and each of ours adds to that.
+            if name in patch.idle_when_small[is_grad_enabled()] and not (count_function_modes() or is_jit_tracing()):
                 x = args[0] if args else kwargs.get("hidden_states")
-                if type(x) is Tensor and x.numel() < NEVER_WATCHED and x.is_floating_point():
+                is_small = type(x) is Tensor and x.numel() < NEVER_WATCHED[x.is_floating_point()]
+                if is_small and not (is_grad_enabled() and saved_tensor_hooks()):
                     return method(*bound, *args, **kwargs)
             return scope.run(module, patch, name, functools.partial(method, *bound), args, kwargs)
         if patch.role == scope.RECURRENT:  # which Dynamo does not trace
@@ -111,6 +116,18 @@ def _copy_or_same(handle: Any, module: Any, called: Any) -> Any:
     """The module that torch is calling, if that was made by copying the dictionary of `module`."""
     patch = None if called is None else called.__dict__.get(PATCH)
     return _rebound(called) if patch is not None and patch.handle is handle else module
+
+
+def _restore_lost_entries(module: nn.Module, patch: Patch) -> None:
+    """transformers' `train` and `eval` delete `forward` from every instance of some classes, such as its norms."""
+    for path in patch.witnesses:
+        witness: Any = module
+        for name in path.split("."):
+            witness = None if witness is None else witness._modules.get(name)
+        if witness is not None and PATCH in vars(witness) and "forward" not in vars(witness):
+            for each in module.modules():
+                if PATCH in vars(each) and vars(each)[PATCH].is_on:
+                    attach(each, vars(each)[PATCH].role, ["forward"])
 
 
 def can_have_entries(module: nn.Module) -> bool:

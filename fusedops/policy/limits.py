@@ -40,7 +40,8 @@ _READING_KEYS = 4  # takes as long as this many queries
 _DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
 
 
-NEVER_WATCHED = 2**12  # elements, whose square is under LEAST["watched"]
+NEVER_WATCHED = LEAST["watched tokens"], 2**12  # elements of an input of integers, and of a floating-point one
+NARROW_WEIGHT = 2**14  # elements
 OLDEST_PATCHED_GPU = 8.0
 WIDEST_PATCHED_RECURRENCE = 128
 
@@ -108,7 +109,14 @@ def is_small_norm(x: Tensor) -> bool:
 
 
 def is_small_inference(x: Any, block: str) -> bool:
-    if is_grad_enabled() or block not in LEAST or not _has_sizes(x) or x.dim() == 0:
+    if (
+        is_grad_enabled()
+        or block not in LEAST
+        or is_compiling()
+        or type(x) is not Tensor
+        or not x.is_cpu
+        or not x.dim()
+    ):
         return False
     return x.numel() * x.size(-1) < LEAST[block] and not fuses_small()
 

@@ -61,3 +61,17 @@ def test_trainer_follows_the_same_losses(tmp_path):
         got = losses(patched)
     assert record.count("linear_cross_entropy") == 6 and got[-1] < got[0]
     assert got == pytest.approx(losses(stock), abs=2e-4)
+
+
+def test_a_change_of_mode_leaves_every_block_fused():
+    """transformers then deletes `forward` from the instances of the classes that it has kernels for."""
+    model = families.build("llama").eval()
+    fusedops.patch(model)
+    for training in (True, False, True):
+        model.train(training)
+        vars(model.model.norm).pop("forward", None)
+        for layer in model.model.layers:
+            vars(layer.input_layernorm).pop("forward", None), vars(layer.post_attention_layernorm).pop("forward", None)
+        with RecordCalls() as record:
+            model(**families.batch(model))
+        assert record.count("rms_norm") == 2 * families.LAYERS + 1
