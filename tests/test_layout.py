@@ -39,7 +39,4 @@ def private_names_in(path):
 
 
 def test_only_one_file_has_private_names_of_torch():
-    paths = [
-        path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in ("nn", "patching", "policy")
-    ]
-    assert [path.name for path in paths if private_names_in(path)] == ["_torch.py"]
+    assert [path.name for path in PACKAGE.rglob("*.py") if private_names_in(path)] == ["_torch.py"]

@@ -21,7 +21,7 @@ from fusedops._torch import (
     without_torch_function,
 )
 from fusedops.patching import calls, encoder, logits
-from fusedops.patching.originals import NATIVE_TYPES, really_called
+from fusedops.patching.originals import NATIVE_TYPES, is_torchs, really_called
 from fusedops.patching.recording import Recorder
 from fusedops.policy import limits, outcomes
 from fusedops.policy.outcomes import Declined
@@ -31,6 +31,7 @@ from fusedops.policy.tools import tool_obstacle, wants_stock_code
 GENERAL, LINEAR, RECURRENT, LOSS, FAST_PATH = "general", "linear", "recurrent", "loss", "fast path"
 
 _FUNCTIONAL = vars(F)
+_LINEAR_CODE = nn.Linear.forward.__code__ if is_torchs(nn.Linear.forward) else NotImplemented
 redispatch = getattr(torch.overrides, "redispatch_function", None)  # torch 2.11 has none
 
 
@@ -80,6 +81,14 @@ def pass_on_in_graph(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if (
+        patch.role == LINEAR
+        and len(args) == 1
+        and not kwargs
+        and name not in patch.displaced
+        and _is_only_a_call_of_linear(method)
+    ):
+        return calls.linear_or_torchs(module, args[0], module.weight, module.bias)
     outer, has_other_modes = None, False
     for index in range(count_function_modes()):
         mode = function_mode_at(index)
@@ -111,6 +120,14 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
 
 
 _NOTHING = contextlib.nullcontext()
+
+
+def _is_only_a_call_of_linear(method: Any) -> bool:
+    """In inference outside any mode, which would take longer to enter than a decoding step's product takes."""
+    is_stock = getattr(method.func, "__code__", None) is _LINEAR_CODE and F.linear is calls.torch_linear
+    if not is_stock or torch.is_grad_enabled() or count_function_modes():
+        return False
+    return not (is_compiling() or is_jit_tracing() or tool_obstacle())
 
 
 def _run_block(module: nn.Module, block: Any, has_other_modes: bool, args: Any, kwargs: Any) -> Any:
