@@ -67,7 +67,8 @@ class Patch:
 
 def _make_entry(cls: Any, name: str) -> Any:
     def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # accelerate binds this function to the module itself.
+        module: Any  # accelerate binds this function to the module itself
+        bound: tuple[Any, ...]
         module, is_compiled = self.reference() if type(self) is Handle else self, is_dynamo_compiling()
         if not is_compiled and (caller := sys._getframe(1)).f_globals is _MODULE_GLOBALS:
             called = caller.f_locals.get("self")
