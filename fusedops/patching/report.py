@@ -12,7 +12,7 @@ from fusedops.policy import outcomes
 from fusedops.policy.guards import PATCH
 
 _NO_HEAD = "keep_logits=False changes nothing: the model has no linear head"
-_NO_STEP = "keep_logits=False: it has not yet been called in training"
+_NO_STEP = "keep_logits=False has had no effect: the model's own `forward` has not yet been called in training"
 _NO_BLOCK = "no method is a whole feed-forward or RMS norm, so only single calls of torch can run on our kernels"
 _NO_CALLS = "none yet: run the model, and call `patch` again to see which calls ran on our kernels"
 
