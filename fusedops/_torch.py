@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._functorch import utils as functorch_utils
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack, temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
@@ -351,6 +351,18 @@ def is_device_mode(mode: Any) -> bool:
 def native_function(name: str) -> Any:
     """torch's own, even if a wrapper has taken its public name."""
     return getattr(_C._nn, name, None) or getattr(_C._VariableFunctions, name)
+
+
+def dispatch_state() -> Callable[[], AbstractContextManager[None]]:
+    """Returns a way back to where this is called: out of any transform, inference mode or kernel entered since."""
+    keys = _included_keys(), _C._dispatch_tls_local_exclude_set()
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with temporarily_clear_interpreter_stack(), torch.inference_mode(False), _C._ForceDispatchKeyGuard(*keys):
+            yield
+
+    return restored
 
 
 def is_in_backward() -> bool:

@@ -68,8 +68,9 @@ def _attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> A
         return out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
     if is_compiling() or out.stride() == query.stride():
         return out
-    is_alike = out.stride() == torch.empty_like(query, device="meta").stride()
-    return out if is_alike else torch.empty_like(query, dtype=out.dtype).copy_(out)
+    strides = torch.empty_like(query, device="meta").stride()
+    order = sorted(range(out.dim()), key=lambda axis: -strides[axis])
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(out.dim())])
 
 
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:

@@ -22,6 +22,7 @@ from fusedops.ops._plain_tensors import is_plain_on_cpu
 from fusedops.patching import calls
 from fusedops.policy import limits, outcomes
 from fusedops.policy.devices import device_obstacle
+from fusedops.policy.guards import is_autocast
 from fusedops.policy.tools import tool_obstacle, wants_stock_code
 
 _torch_attention, _torch_layer_norm = native_function("scaled_dot_product_attention"), native_function("layer_norm")
@@ -43,7 +44,7 @@ def mode_for(module: nn.Module, args: Any, kwargs: Any) -> Any:
     x = args[0] if args else kwargs.get("src")
     if not isinstance(module, nn.TransformerEncoderLayer) or type(x) is not Tensor or not x.is_cpu:
         return contextlib.nullcontext()
-    if torch.compiler.is_compiling() or wants_stock_code(patched=True) or tool_obstacle():
+    if torch.compiler.is_compiling() or wants_stock_code(patched=True) or tool_obstacle() or is_autocast(x):
         return contextlib.nullcontext()
     if limits.is_small_inference(x, "encoder layer"):
         outcomes.note_block(module, limits.TOO_SMALL)
@@ -68,7 +69,7 @@ class _FastPath(TorchDispatchMode):
                 outcomes.note_block(self.module, obstacle)
                 if obstacle:
                     outcomes.warn_once(self.module, obstacle)
-                if not obstacle and x.numel() and not torch.is_autocast_enabled("cpu"):
+                if not obstacle and x.numel():
                     return _layer(self.module, *args)
         return op(*args, **(kwargs or {}))
 

@@ -20,8 +20,9 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops._torch import count_function_modes, dynamo_frame_hook, is_jit_tracing, saved_tensor_hooks
 from fusedops.patching import graphs, scope
+from fusedops.policy import outcomes
 from fusedops.policy.guards import PATCH, is_replaced
-from fusedops.policy.limits import NEVER_WATCHED
+from fusedops.policy.limits import NEVER_WATCHED, TOO_SMALL
 from fusedops.policy.tools import refuse_script
 
 _MODULE_GLOBALS = vars(torch.nn.modules.module)
@@ -88,6 +89,8 @@ def _make_entry(cls: Any, name: str) -> Any:
                 x = args[0] if args else kwargs.get("hidden_states")
                 is_small = type(x) is Tensor and x.numel() < NEVER_WATCHED[x.is_floating_point()]
                 if is_small and not (is_grad_enabled() and saved_tensor_hooks()):
+                    if name in patch.blocks:
+                        outcomes.note_block(module, TOO_SMALL)
                     return method(*bound, *args, **kwargs)
             return scope.run(module, patch, name, functools.partial(method, *bound), args, kwargs)
         if patch.role == scope.RECURRENT:  # which Dynamo does not trace
@@ -229,8 +232,13 @@ def _reopen(module: nn.Module) -> None:
     if PATCH in vars(module):
         if vars(module)[PATCH].handle.reference() is not module:
             _rebound(module)
-        for block in vars(module)[PATCH].blocks.values():
+        for block in vars(module)[PATCH].blocks.values() if _is_whole(module) else ():
             block.prepare(module)
+
+
+def _is_whole(module: nn.Module) -> bool:
+    """A child that refers to its parent may still be empty. The parent's proofs are then made at its first call."""
+    return "_modules" in vars(module) and all(each is None or _is_whole(each) for each in module._modules.values())
 
 
 def new_module(cls: Any, finish: Callable[[nn.Module], Any]) -> nn.Module:

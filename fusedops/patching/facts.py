@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fusedops.policy.guards import beyond_forward, is_replaced
 
 MISSING = "<missing>"
+_LAZY = nn.UninitializedParameter, nn.UninitializedBuffer  # these have no shape
 
 # How a value is compared with the one that was read.
 EQUAL, SAME, CLASS, TENSOR, MODULE, BOUND, METHOD, CHILDREN = range(8)
@@ -58,7 +59,7 @@ class Facts:
             if test == EQUAL:
                 holds = type(value) is type(expected) and value == expected
             elif test == TENSOR:
-                holds = isinstance(value, Tensor) and value.shape == expected
+                holds = isinstance(value, Tensor) and type(value) not in _LAZY and value.shape == expected
             elif test == MODULE:
                 holds = type(value) is expected[0] and beyond_forward(value) == expected[1]
             elif test == SAME:

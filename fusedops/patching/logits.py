@@ -60,11 +60,11 @@ def run_step(model: nn.Module, path: str, forward: Callable[[], Any]) -> Any:
     finally:
         running.step = None
     out = _without_placeholders(out)
+    is_left_out = any(product.gave_loss and not product.is_computed for product in step.products)
     for product in step.products:
         product.settle()
-    is_left_out = any(product.gave_loss and not product.is_computed for product in step.products)
     needed_for = next(filter(None, (product.needed_for for product in step.products)), None)
-    obstacle = None if is_left_out else step.obstacle or needed_for
+    obstacle = needed_for or (None if is_left_out else step.obstacle)
     reason = obstacle or ("they went into no cross-entropy loss" if step.products else "its head was not called")
     outcomes.of(model).logits = (
         LEFT_OUT if is_left_out else f"kept its logits in its last training step, because {reason}"

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fusedops._torch import (
+    dispatch_state,
+    dynamo_frame_hook,
     make_wrapper_subclass,
+    tree_leaves,
     tree_map_only,
     version_of,
     without_subclass_functions,
@@ -41,7 +44,7 @@ class Product:
         # The model may go on to change the small factors. The weight is too large to copy, and is watched.
         self.hidden, self.weight = hidden.to(dtype, copy=True), weight.to(dtype)
         self.bias = None if bias is None else bias.to(dtype, copy=True)
-        self._version = version_of(self.weight)
+        self._version, self._as_at_the_call = version_of(self.weight), dispatch_state()
         self.placeholders: list[weakref.ref[Placeholder]] = []
         self.is_computed = self.gave_loss = False
         self.needed_for: str | None = None
@@ -62,6 +65,7 @@ class Product:
         if self.is_computed or not alive:
             return
         with contextlib.ExitStack() as context:
+            context.enter_context(self._as_at_the_call())
             context.enter_context(torch.enable_grad())
             context.enter_context(torch.autocast(self.hidden.device.type, enabled=False))
             if is_checkpointing():  # whose second run would find them computed already
@@ -175,6 +179,12 @@ class Placeholder(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() or dynamo_frame_hook():  # Dynamo cannot follow a deferred product
+            return torch.compiler.disable(cls._answer)(function, types, args, kwargs)
+        return cls._answer(function, types, args, kwargs)
+
+    @staticmethod
+    def _answer(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         is_deferred = isinstance(first, Placeholder) and vars(first).get("_computed") is None
         if is_deferred and ("_product" not in vars(first) or is_description(function)):  # it may still be being made
@@ -197,7 +207,11 @@ class Placeholder(Tensor):
 
 
 def _call_computed(function: Any, args: Any, kwargs: Any) -> Any:
-    reason = f"it takes `{getattr(function, '__name__', function)}` of its logits"
+    name = getattr(function, "__name__", function)
+    reason = f"it takes `{name}` of its logits"
+    asks_for_gradient = name in ("register_hook", "retain_grad", "grad")
+    if asks_for_gradient and any(type(x) is Placeholder and x._product.gave_loss for x in tree_leaves((args, kwargs))):
+        raise RuntimeError(f"keep_logits=False: `{name}` came after the fused loss, whose graph has no logits")
     args, kwargs = tree_map_only(Placeholder, lambda each: each.computed(reason), (args, kwargs))
     return function(*args, **kwargs)
 

@@ -39,7 +39,7 @@ class _Reached(NamedTuple):
 def is_constant(value: Any) -> bool:
     if type(value) in (tuple, torch.Size):
         return all(map(is_constant, value))
-    return value is None or isinstance(value, (str, numbers.Real, torch.dtype))
+    return value is None or (isinstance(value, (str, numbers.Real, torch.dtype)) and not callable(value))
 
 
 def is_linear_layer(module: nn.Module) -> bool:
@@ -178,6 +178,10 @@ class Reading:
         if name == "training" and not self._strict:  # a trial covers both modes
             return None
         value = facts.read(owner.value, name)
+        if nn.parameter.is_lazy(value):
+            self._note(owner, name, facts.CLASS, type(value))
+            self._refuse(f"`{path}` is not initialised yet", always=True)
+            return None
         if isinstance(value, Tensor):
             return self._note(owner, name, facts.TENSOR, value.shape, value)
         if isinstance(value, nn.Module):
@@ -210,7 +214,7 @@ class Reading:
     def _add_method(self, owner: _Reached, name: str) -> None:
         method = self._static(type(owner.value), name)
         # The method that is being proved stands behind its entry, and a child's `forward` is part of the child's fact.
-        if name != "forward" and self._seen:
+        if self._seen and (name != "forward" or owner.place == 0):
             replaced = is_replaced(owner.value, name)
             self._note(owner, name, facts.METHOD, replaced)
             if replaced:
@@ -242,7 +246,7 @@ class Reading:
                 self._attribute(reached, name)
             if function := self._attribute(reached, "func"):
                 self._use(function, is_kept=False)
-        elif not (isinstance(value, (Tensor, enum.Enum)) or is_constant(value) or _is_pure(value)):
+        elif not (isinstance(value, Tensor) or _is_plain_member(value) or is_constant(value) or _is_pure(value)):
             self._refuse(f"it uses `{reached.path}`, which cannot be checked at each call")
 
     def _use_module(self, module: _Reached, is_kept: bool) -> None:
@@ -290,6 +294,14 @@ class Reading:
         for module in self._kept_modules:
             if names := sorted(name for name in self._used_attributes if facts.read(module.value, name) is not MISSING):
                 self._refuse(f"it may use `{names[0]}` of `{module.path or 'the module'}`")
+
+
+def _is_plain_member(value: Any) -> bool:
+    """Of an enum whose class defines no operator, such as `__call__`."""
+    if not isinstance(value, enum.Enum):
+        return False
+    methods = (each for base in type(value).__mro__ for name, each in vars(base).items() if name.startswith("__"))
+    return not any(type(each) is types.FunctionType and each.__module__ != "enum" for each in methods)
 
 
 def _is_users(function: Any) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from fusedops.patching import calls, recurrent
 from fusedops.policy import outcomes
-from fusedops.policy.guards import PATCH
+from fusedops.policy.guards import PATCH, is_replaced
 
 _NO_HEAD = "keep_logits=False changes nothing: the model has no linear head"
 _NO_STEP = "keep_logits=False has had no effect: the model's own `forward` has not yet been called in training"
@@ -65,9 +65,12 @@ def _obstacles(module: Any, patch: Any) -> list[str | None]:
     if patch is not None and isinstance(module, nn.RNNBase):
         return [recurrent.layer_obstacle(module)]
     blocks = patch.blocks if patch else {}
+    # A wrapper that came after `patch` may still call the block, and one that came before does not.
+    seen = outcomes.of(module)
+    replaced = {name for name in blocks if is_replaced(module, name) and (seen.obstacle or not seen.block_ran)}
     return [
-        f"`{name}` was replaced before `patch`" if name in patch.displaced else block.obstacle(module)
-        for name, block in blocks.items()
+        f"its `{name}` has been replaced" if name in replaced else each.obstacle(module)
+        for name, each in blocks.items()
     ]
 
 

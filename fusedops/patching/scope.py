@@ -95,9 +95,7 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
         if type(mode) is Recorder:
             return method(*args, **kwargs)
         outer = mode if type(mode) is Scope else outer
-        has_other_modes |= not (
-            type(mode) is Scope or is_device_mode(mode) or type(mode).__module__.startswith("torch.")
-        )
+        has_other_modes |= not (is_device_mode(mode) or type(mode).__module__.startswith(("torch.", "fusedops.")))
     block = patch.blocks.get(name)
     if block is None or name in patch.displaced or wants_stock_code(patched=True):
         return _run_method(module, patch, outer, method, args, kwargs)
@@ -117,9 +115,6 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
     else:
         outcomes.note_block(module, obstacle)
     return out
-
-
-_NOTHING = contextlib.nullcontext()
 
 
 def _is_only_a_call_of_linear(method: Any) -> bool:
@@ -162,7 +157,7 @@ def _in_scope(module: nn.Module, patch: Any, outer: Scope | None, method: Any, a
         return method(*args, **kwargs)
     try:
         _put_at_bottom(scope)
-        with encoder.mode_for(module, args, kwargs) if device == _FAST_PATH else _NOTHING:
+        with encoder.mode_for(module, args, kwargs) if device == _FAST_PATH else contextlib.nullcontext():
             return method(*args, **kwargs)
     finally:
         _put_at_bottom(outer)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.functional import dropout
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
@@ -221,3 +221,21 @@ def test_tracers_record_torchs_own_calls():
     graphs = [torch.jit.trace(module, x, check_trace=False).inlined_graph for module in (patched, stock)]
     assert [node.kind() for node in graphs[0].nodes()] == [node.kind() for node in graphs[1].nodes()]
     assert "fusedops" not in str(torch.export.export(patched, (x,)).graph)
+
+
+def test_the_encoders_fast_path_has_torchs_dtype_under_autocast():
+    stock, x = nn.TransformerEncoderLayer(WIDTH, HEADS, 40, batch_first=True).eval(), torch.randn(2, 5, WIDTH)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert_identical(patched_copy(stock)(x), stock(x))
+
+
+def test_selective_checkpointing_may_keep_any_result():
+    def policy(context, op, *args, **kwargs):
+        return CheckpointPolicy.PREFER_RECOMPUTE if "mm" in str(op) else CheckpointPolicy.MUST_SAVE
+
+    def forward(self, x):
+        contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+        return checkpoint(self.layer, x, use_reentrant=False, context_fn=contexts)
+
+    stock, x = module_with(forward, layer=randomized(nn.TransformerEncoderLayer(WIDTH, HEADS, 40, 0.0))), activations()
+    assert_same(results(patched_copy(stock), x), results(stock, x))

@@ -41,12 +41,15 @@ def test_says_why_the_others_did_not_run_fused():
     model.block.mlp[0].register_forward_hook(lambda *_: None)
     model.spare = nn.GRU(4, 4)
     fusedops.patch(model)
-    result = fusedops.compare(model, lambda model: model(tokens()[:1, :3])[0], rounds=1)
+    result = fusedops.compare(model, lambda model: model(tokens()[:2])[0], rounds=1)
     assert result.unfused == {
+        "block.norm1": "RMS norm, because its input is too small to gain",
+        "block.attention": "attention, because its input is too small to gain",
+        "block.norm2": "RMS norm, because its input is too small to gain",
         "block.mlp": "Sequential, because `0` has hooks",
         "spare": "the step did not call it",
     }
-    assert not result.fused and list(result.differences) == ["results"]
+    assert not result.fused.get("block.mlp") and list(result.differences) == ["results"]
 
 
 def test_shows_a_disagreement():

@@ -222,3 +222,11 @@ def test_a_patched_model_repeats_stocks_run_from_the_same_seed(name):
         outcomes.append((results(each, **inputs), torch.get_rng_state()))
     assert_same(*outcomes)
     assert fusedops.patch(each).fused and any("dropout" in kinds for kinds in fusedops.patch(each).calls.values())
+
+
+def test_a_child_that_refers_to_its_parent_can_be_copied():
+    parent = nn.Sequential(nn.Linear(WIDTH, 40), nn.ReLU(), nn.Linear(40, WIDTH))
+    parent[0].owners, x = [parent], torch.randn(3, WIDTH)
+    fusedops.patch(parent)
+    for child in (copy.deepcopy(parent[0]), pickle.loads(pickle.dumps(parent[0]))):
+        assert_same(child.owners[0](x), parent(x))

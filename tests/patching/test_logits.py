@@ -213,10 +213,35 @@ def turns_autocast_on(model, hidden, targets):
         return None, usual(logits, targets)
 
 
+def looks_in_inference_mode(model, hidden, targets):
+    logits = model.head(hidden)
+    with torch.inference_mode():
+        logits.argmax(-1)
+    return None, usual(logits, targets)
+
+
+def looks_in_a_transform(model, hidden, targets):
+    logits = model.head(hidden)
+    torch.func.grad(usual)(logits, targets)
+    return None, usual(logits, targets)
+
+
+def caps_in_a_compiled_function(model, hidden, targets):
+    return None, usual(torch.compile(lambda x: x.tanh() * 3, backend="eager")(model.head(hidden)), targets)
+
+
 @pytest.mark.filterwarnings("ignore:fusedops.* runs unfused")
 @pytest.mark.parametrize(
     ("forward", "linear_losses"),
-    [(changes_the_input, 1), (changes_the_weight, 0), (checkpoints_the_loss, 0), (turns_autocast_on, 1)],
+    [
+        (changes_the_input, 1),
+        (changes_the_weight, 0),
+        (checkpoints_the_loss, 0),
+        (turns_autocast_on, 1),
+        (looks_in_inference_mode, 0),
+        (looks_in_a_transform, 0),
+        (caps_in_a_compiled_function, 0),
+    ],
 )
 def test_the_product_is_as_it_was_where_it_was_called(forward, linear_losses):
     patched, stock = (model.float() for model in with_forward(forward))
@@ -258,3 +283,12 @@ def test_logits_are_left_out_under_accelerates_mixed_precision():
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     assert out.logits is None and fusedops.patch(model).notes[""].startswith("returned None")
+
+
+def test_a_hook_on_the_logits_cannot_come_after_the_fused_loss():
+    def forward(model, hidden, targets):
+        usual(logits := model.head(hidden), targets)
+        logits.register_hook(lambda gradient: 2 * gradient)
+
+    with pytest.raises(RuntimeError, match="`register_hook` came after the fused loss"):
+        with_forward(forward)[0](tokens(), tokens())

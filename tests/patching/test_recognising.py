@@ -1,6 +1,7 @@
 """Feed-forwards and norms in anyone's code, and the look-alikes that must keep their own maths."""
 
 import copy
+import enum
 import math
 import random
 import sys
@@ -324,3 +325,39 @@ def test_a_child_under_two_names_may_become_two_children(forward, shared, other)
     assert_same(results(patched, x), results(stock, x))
     stock.second, patched.second = second, copy.deepcopy(second)
     assert_same(results(patched, x), results(stock, x))
+
+
+@pytest.mark.filterwarnings("ignore:fusedops.* runs unfused")
+def test_a_helper_that_calls_forward_follows_its_replacement():
+    stock, x = block(BLOCKS["relu"][0]), sample(5, WIDTH)
+    type(stock).predict = lambda self, x: self.forward(x)
+    patched = patched_copy(stock)
+    stock.forward = patched.forward = torch.sin
+    assert_same(patched.predict(x), stock.predict(x))
+    assert fusedops.patch(patched).skipped
+
+
+def test_an_enum_that_can_be_called_is_code_like_any_other():
+    class Activation(enum.Enum):
+        CHOSEN = 1
+
+        def __call__(self, x):
+            SEEN.append(None)
+            return x.relu()
+
+    SEEN.clear()
+    assert not fusedops.patch(block(lambda m, x: m.out(m.act(m.fc(x))), act=Activation.CHOSEN)).fused and not SEEN
+
+
+def test_a_lazy_layer_is_initialised_by_the_first_call():
+    model = nn.Sequential(nn.LazyLinear(HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, WIDTH))
+    assert not fusedops.patch(model).fused
+    model(torch.randn(5, WIDTH))
+    assert fusedops.patch(model).fused
+
+
+@pytest.mark.small_calls
+def test_the_report_says_when_the_input_was_too_small():
+    model = patched_copy(block(BLOCKS["relu"][0]))
+    model(sample(5, WIDTH))
+    assert fusedops.patch(model).skipped == {"": "in its last call, its input is too small to gain"}
