@@ -107,11 +107,8 @@ def _set_idle_entries(model: nn.Module) -> None:
     patches = {module: vars(module)[PATCH] for module in model.modules() if PATCH in vars(module)}
     trains_without_logits = any(each.head is not None for each in patches.values())
     for module, each in patches.items():
-        names = (
-            ()
-            if fuses_small() or each.role not in (scope.GENERAL, scope.FAST_PATH)
-            else tuple({"forward", *each.blocks})
-        )
+        can_idle = each.role in (scope.GENERAL, scope.FAST_PATH) and not fuses_small()
+        names = tuple({"forward", *each.blocks}) if can_idle else ()
         weights = (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
         if all(weight.numel() < NARROW_WEIGHT for weight in weights):
             each.idle_when_small = names, () if trains_without_logits else names

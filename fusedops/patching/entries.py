@@ -2,6 +2,8 @@
 
 It holds its module weakly, so a patched model is freed as promptly as a stock one. A copy of the instance's dictionary
 would still lead to the first module, so every way of copying a module binds the copy's entries anew.
+
+Pickles name `Handle`, `Patch`, `_new_copy`, the functions in `_instance_methods`, and the classes of the blocks.
 """
 
 import contextlib

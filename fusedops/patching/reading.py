@@ -57,7 +57,7 @@ class Reading:
         self.values: list[Any] = [module]
         self.refusal: str | None = None
         self.linear_layers: set[nn.Module] = set()
-        self._strict = strict
+        self._strict, self._where = strict, ""  # the path of the child whose code is being read
         self._own: dict[tuple[int, str, bool], tuple[int, Fact]] = {}
         self._attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._variables: dict[tuple[int, str], tuple[Any, str, Any]] = {}
@@ -75,6 +75,7 @@ class Reading:
             self._add_everything(root)
         while self._pending and len(self.values) < _MOST_FACTS:
             self._read_function(*self._pending.popleft())
+        self._where = ""
         tensors = [id(value) for value in self.values if isinstance(value, Tensor)]
         if self._pending or len(set(tensors)) < len(tensors):
             self._refuse("it reads too much to check" if self._pending else "it reads one tensor under two names")
@@ -87,6 +88,8 @@ class Reading:
 
     def _refuse(self, reason: str, always: bool = False) -> None:
         if self.refusal is None and (self._strict or always):
+            if self._where and reason.startswith("it "):
+                reason = f"`{self._where}` {reason[3:]}"
             self.refusal, self._facts_so_far = reason, self._facts()
 
     def _note(self, owner: _Reached, name: str, test: int, expected: Any, value: Any = None) -> _Reached:
@@ -106,18 +109,18 @@ class Reading:
         code = bytecode.inspect_code(self._static(function, "__code__"), owner is not None)
         if is_torchs(function) and owner is None:
             return self._read_torch_function(function, code)
-        where = f"`{owner.path}`: " if owner and owner.path else ""
+        self._where = owner.path if owner else ""
         if code.refusal:
-            self._refuse(where + code.refusal)
+            self._refuse(code.refusal)
         defaults = function.__defaults__ and self._static(function, "__defaults__")
         if not is_constant((*(defaults or ()), *(function.__kwdefaults__ or {}).values())):
-            self._refuse(f"{where}an argument has a default that is not a constant")
+            self._refuse("it has an argument whose default is not a constant")
         if unknown := sorted(name for name in code.attributes if name[0] == "_" or not hasattr(Tensor, name)):
-            self._refuse(f"{where}it reads `{unknown[0]}` of a value that cannot be checked")
+            self._refuse(f"it reads `{unknown[0]}` of a value that cannot be checked")
         self._used_attributes |= code.attributes
         held = {self._follow(function, owner, chain) for chain in code.chains} - {None}
         if code.compares and len(held) > 1:  # no fact says whether two of them are one object
-            self._refuse(f"{where}it may compare two of its children or tensors")
+            self._refuse("it may compare two of its children or tensors")
 
     def _read_torch_function(self, function: types.FunctionType, code: bytecode.Code) -> None:
         """A mode sees its call. But it may go on to a function that the user has wrapped, as F.relu to torch.relu."""

@@ -81,13 +81,7 @@ def pass_on_in_graph(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if (
-        patch.role == LINEAR
-        and len(args) == 1
-        and not kwargs
-        and name not in patch.displaced
-        and _is_only_a_call_of_linear(method)
-    ):
+    if patch.role == LINEAR and len(args) == 1 and not kwargs and _is_only_a_call_of_linear(method):
         return calls.linear_or_torchs(module, args[0], module.weight, module.bias)
     outer, has_other_modes = None, False
     for index in range(count_function_modes()):
@@ -153,23 +147,20 @@ def _in_scope(module: nn.Module, patch: Any, outer: Scope | None, method: Any, a
             outer.module = caller
     device = outcomes.as_in_first_run(module, _device_to_watch, patch, args, kwargs)
     scope = Scope(module, device == "cpu") if device in ("cpu", "other") else None
-    if scope is None and outer is None and device != _FAST_PATH:
+    if scope is None and outer is None and device != FAST_PATH:
         return method(*args, **kwargs)
     try:
         _put_at_bottom(scope)
-        with encoder.mode_for(module, args, kwargs) if device == _FAST_PATH else contextlib.nullcontext():
+        with encoder.mode_for(module, args, kwargs) if device == FAST_PATH else contextlib.nullcontext():
             return method(*args, **kwargs)
     finally:
         _put_at_bottom(outer)
 
 
-_FAST_PATH = "none, for torch's fast path"
-
-
 def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> str | None:
-    """Where the input is, "cpu" or "other", if this call can gain from the mode."""
+    """Where the input is, "cpu" or "other", if this call can gain from the mode. FAST_PATH keeps the mode away."""
     if patch.role == FAST_PATH and encoder.may_take_fast_path(module, args, kwargs):
-        return _FAST_PATH
+        return FAST_PATH
     x = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(args, kwargs)
     if is_compiling():  # for torch.export, which would unroll torch's recurrences
         return "other" if patch.role == RECURRENT and not wants_stock_code(patched=True) else None

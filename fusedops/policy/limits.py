@@ -39,9 +39,8 @@ LEAST = {
 _READING_KEYS = 4  # takes as long as this many queries
 _DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
 
-
 NEVER_WATCHED = LEAST["watched tokens"], 2**12  # elements of an input of integers, and of a floating-point one
-NARROW_WEIGHT = 2**14  # elements
+NARROW_WEIGHT = 2**14  # elements; a module with no larger weight gains nothing on such an input, even in training
 OLDEST_PATCHED_GPU = 8.0
 WIDEST_PATCHED_RECURRENCE = 128
 

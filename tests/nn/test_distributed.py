@@ -22,7 +22,10 @@ def by_rank(tmp_path_factory):
     """For each scenario, what the two ranks got."""
     folder = tmp_path_factory.mktemp("ranks")
     commands = [[sys.executable, "-m", "tests.nn.ranks", str(rank), folder] for rank in range(RANKS)]
-    processes = [subprocess.Popen(command, cwd=ROOT, env=os.environ | LOOPBACK) for command in commands]
+    processes = [
+        subprocess.Popen(command, cwd=ROOT, env=os.environ | LOOPBACK | {"FUSEDOPS_FUSE_SMALL": "1"})
+        for command in commands
+    ]
     try:
         assert [process.wait(timeout=900) for process in processes] == [0] * RANKS
     finally:

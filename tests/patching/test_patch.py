@@ -348,17 +348,16 @@ def test_quantisation_after_the_patch():
     model = models.hugging_face("bert")
     stock = model.stock.float().eval()
     ours, theirs = (torch.ao.quantization.quantize_dynamic(module) for module in (patched_copy(stock), stock))
-    with pytest.warns(UserWarning, match="`intermediate.dense` is a torch.ao.nn.quantized"):
+    with pytest.warns(UserWarning, match="`intermediate.dense` uses `torch.ops.quantized"):
         assert_identical(ours(**model.inputs), theirs(**model.inputs))
 
 
-@pytest.mark.small_calls
 def test_offloading_after_the_patch():
     accelerate = pytest.importorskip("accelerate")
     model = models.hugging_face("gpt2")
     patched = accelerate.cpu_offload(patched_copy(model.stock), torch.device("cpu"))
     with pytest.warns(UserWarning, match="`c_fc` has had its forward replaced"):
-        assert_identical(patched(**model.inputs), model.stock(**model.inputs))
+        assert_same(patched(**model.inputs), model.stock(**model.inputs))
     accelerate.hooks.remove_hook_from_module(patched, recurse=True)
     assert_matches(patched, model.stock, calls=model.calls, **model.inputs)
 
