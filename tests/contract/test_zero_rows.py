@@ -107,14 +107,16 @@ def test_nan_in_a_row_without_a_gradient_reaches_no_gradient(skipper, pattern, d
     assert [name for name, gradient in got.items() if not gradient.isfinite().all()] == []
 
 
-@pytest.mark.parametrize("value", [torch.nan, 1e-300])
+@pytest.mark.parametrize(
+    "value", [torch.nan, 1e-250]
+)  # zero in float32, but far above the subnormals that kernels flush
 def test_one_element_keeps_a_row(skipper, value, device):
     arguments = arguments_of(skipper)
     outs = skipper.function(**arguments), skipper.reference(**arguments)
     grad_out = torch.zeros_like(outs[0])
     grad_out.view(-1)[outs[0].flatten().nonzero()[-1]] = value
     got, expected = (gradients(out, arguments, grad_out)[skipper.data] for out in outs)
-    assert_same(got / 1e-300, expected / 1e-300, equal_nan=True)
+    assert_same(got / 1e-250, expected / 1e-250, equal_nan=True)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
