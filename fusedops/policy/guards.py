@@ -6,6 +6,7 @@ torch.compile traces it. Each `*_obstacle` returns the reason why not, or None.
 
 import functools
 from collections.abc import Container
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,11 +27,13 @@ def is_replaced(module: Any, method: str) -> bool:
     own = module.__dict__.get(method)
     if own is None:
         return False
-    owner, patch = getattr(own, "__self__", None), module.__dict__.get(PATCH)
-    if patch is not None and owner is patch.handle:
+    if not isinstance(own, MethodType):  # not by `getattr`, which finds no `__self__` under torch 2.11's Dynamo
+        return True
+    patch = module.__dict__.get(PATCH)
+    if patch is not None and own.__self__ is patch.handle:
         return method in patch.displaced or own.__func__.__name__ != method
     # accelerate leaves the class's own method there when it removes its hook.
-    return owner is not module or getattr(own, "__func__", None) is not getattr(type(module), method, None)
+    return own.__self__ is not module or own.__func__ is not getattr(type(module), method, None)
 
 
 def definer(module: Any, method: str = "forward") -> str:

@@ -17,6 +17,7 @@ from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
 from tests.op_calls import RecordCalls
 from tests.patching.own_models import BATCH, HEADS, LENGTH, VOCABULARY, WIDTH, Attention, gpt, tokens
+from tests.torchscript import needs_torchscript
 
 pytestmark = never_unfused
 
@@ -215,12 +216,17 @@ def test_with_lora_on_every_linear_layer_all_but_the_feedforward_stays_fused():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-def test_tracers_record_torchs_own_calls():
+@needs_torchscript
+def test_a_trace_records_torchs_own_calls():
     stock, x = randomized(Attention(0.3)), activations()
     patched = patched_copy(stock)
     graphs = [torch.jit.trace(module, x, check_trace=False).inlined_graph for module in (patched, stock)]
     assert [node.kind() for node in graphs[0].nodes()] == [node.kind() for node in graphs[1].nodes()]
-    assert "fusedops" not in str(torch.export.export(patched, (x,)).graph)
+
+
+def test_export_records_torchs_own_calls():
+    patched = patched_copy(randomized(Attention(0.3)))
+    assert "fusedops" not in str(torch.export.export(patched, (activations(),)).graph)
 
 
 def test_the_encoders_fast_path_has_torchs_dtype_under_autocast():

@@ -17,6 +17,7 @@ import fusedops
 from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
 from tests.op_calls import RecordCalls
+from tests.torchscript import needs_torchscript
 
 WIDTH, HIDDEN = 8, 12
 OPERATORS = ("feedforward", "gated_feedforward", "rms_norm")
@@ -302,6 +303,7 @@ def test_small_inference_runs_the_original_code():
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@needs_torchscript
 def test_a_trace_in_inference_sees_no_branch_on_the_size():
     stock, x = block(BLOCKS["relu"][0]).eval(), sample(5, WIDTH)
     with torch.no_grad():

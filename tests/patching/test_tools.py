@@ -14,6 +14,7 @@ from tests.contract.checks import assert_same
 from tests.nn.checks import HEADS, HIDDEN, WIDTH, patched_copy, randomized, sample
 from tests.op_calls import RecordCalls
 from tests.patching import folding, models
+from tests.torchscript import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore:fusedops.* runs unfused"
@@ -97,6 +98,7 @@ def test_fx_traces(name, patched):
 
 
 @every_block
+@needs_torchscript
 def test_a_jit_trace_is_the_stock_models(name):
     def kinds(module):
         return [node.kind() for node in torch.jit.trace(module, batch()).inlined_graph.nodes()]
@@ -106,6 +108,7 @@ def test_a_jit_trace_is_the_stock_models(name):
 
 
 @every_block
+@needs_torchscript
 def test_a_jit_trace_of_our_layers_is_saved_and_stays_fused(name):
     (ours, stock), file, x = pair(name, patched=False), io.BytesIO(), batch()
     torch.jit.save(torch.jit.trace(ours, batch()), file)
@@ -115,11 +118,13 @@ def test_a_jit_trace_of_our_layers_is_saved_and_stays_fused(name):
 
 
 @pytest.mark.parametrize("name", ["gru", "transformer", "bert", "esmfold"])
+@needs_torchscript
 def test_jit_script_says_to_unpatch(name):
     with pytest.raises(RuntimeError, match=r"cannot compile a patched \w+: call fusedops.unpatch\(model\) first"):
         torch.jit.script(patched_copy(models.build(name).stock))
 
 
+@needs_torchscript
 def test_jit_script_works_once_unpatched():
     stock = nn.Sequential(nn.TransformerEncoderLayer(WIDTH, HEADS, HIDDEN, 0.0), nn.GRU(WIDTH, 4)).double()
     ours, x = patched_copy(stock), batch()
@@ -130,6 +135,7 @@ def test_jit_script_works_once_unpatched():
 
 
 @pytest.mark.parametrize("build", [*blocks(fusedops.nn).values(), lambda: fusedops.nn.FeedForward(WIDTH)])
+@needs_torchscript
 def test_jit_script_of_our_layers_names_what_works(build):
     with pytest.raises(RuntimeError, match=r"cannot compile fusedops' .* use torch\.export or torch\.jit\.trace"):
         torch.jit.script(build())
