@@ -20,6 +20,7 @@ from tests.patching.own_models import BATCH, HEADS, LENGTH, VOCABULARY, WIDTH, A
 from tests.torchscript import needs_torchscript
 
 pytestmark = never_unfused
+SEES_INNER_CALLS = hasattr(torch.overrides, "redispatch_function")  # torch 2.11 shows no call inside another
 
 EVERY_OPERATOR = {"feedforward": 1, "rms_norm": 2, "sdpa": 1, "cross_entropy": 1}
 SCALE = 1.0
@@ -135,7 +136,7 @@ def test_multihead_attention(batch_first):
     stock = randomized(nn.MultiheadAttention(WIDTH, HEADS, batch_first=batch_first))
     patched, x = patched_copy(stock), activations() if batch_first else sample(LENGTH, BATCH, WIDTH)
     masks = {"key_padding_mask": torch.arange(LENGTH) >= torch.linspace(9, LENGTH, BATCH)[:, None]}
-    assert_matches(patched, stock, x, x, x, need_weights=False, calls={"sdpa": 1}, **masks)
+    assert_matches(patched, stock, x, x, x, need_weights=False, calls={"sdpa": int(SEES_INNER_CALLS)}, **masks)
     assert_matches(patched, stock, x, x, x, calls={"sdpa": 0}, **masks)  # it returns the matrix
 
 

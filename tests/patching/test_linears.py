@@ -14,7 +14,7 @@ import fusedops
 from fusedops.policy import cpu
 from tests.nn.checks import patched_copy, results
 from tests.op_calls import RecordCalls
-from tests.patching.test_calls import count, decorated, module_with
+from tests.patching.test_calls import SEES_INNER_CALLS, count, decorated, module_with
 
 ROWS, WIDTH = 40, 512
 
@@ -81,7 +81,7 @@ def test_transformers_transposed_layer():
 
 def test_multihead_attention():
     x = activations()
-    assert_runs_ours(nn.MultiheadAttention(WIDTH, 4), x, x, x, need_weights=False, calls=2)
+    assert_runs_ours(nn.MultiheadAttention(WIDTH, 4), x, x, x, need_weights=False, calls=2 if SEES_INNER_CALLS else 0)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
