@@ -57,7 +57,7 @@ def random_bias(shape, device, dtype=torch.float64):
 @pytest.mark.parametrize(("head_width", "keys"), [(4, 200), (8, 200), (24, 200), (33, 301), (64, 200), (72, 200)])
 def test_several_blocks_each_way(head_width, keys, dtype, device):
     sizes = {"batch": 2, "length": 70, "keys": keys, "heads": 1, "head_width": head_width}
-    assert_as_accurate_as_torch(CASE, CASE.arguments(device, DTYPES[dtype], **sizes), ulps=8)
+    assert_as_accurate_as_torch(CASE, CASE.arguments(device, DTYPES[dtype], **sizes))
 
 
 @pytest.mark.parametrize("thread_count", [1, 5])
@@ -181,7 +181,7 @@ SPLIT_KEYS = {
 def test_many_threads_split_the_keys(thread_count, sizes, dtype, device):
     arguments = CASE.arguments(device, DTYPES[dtype], **sizes)
     with threads(thread_count):
-        assert_as_accurate_as_torch(CASE, arguments, ulps=8)
+        assert_as_accurate_as_torch(CASE, arguments)
         assert_identical(results(fused_gate_attention, arguments), results(fused_gate_attention, arguments))
 
 
