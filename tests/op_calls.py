@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+SEES_INNER_CALLS = hasattr(torch.overrides, "redispatch_function")  # torch 2.11 shows no call inside another
+
 
 @dataclass
 class Call:

@@ -15,12 +15,11 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import fusedops
 from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy, randomized, results, sample
-from tests.op_calls import RecordCalls
+from tests.op_calls import SEES_INNER_CALLS, RecordCalls
 from tests.patching.own_models import BATCH, HEADS, LENGTH, VOCABULARY, WIDTH, Attention, gpt, tokens
 from tests.torchscript import needs_torchscript
 
 pytestmark = never_unfused
-SEES_INNER_CALLS = hasattr(torch.overrides, "redispatch_function")  # torch 2.11 shows no call inside another
 
 EVERY_OPERATOR = {"feedforward": 1, "rms_norm": 2, "sdpa": 1, "cross_entropy": 1}
 SCALE = 1.0

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.contract.checks import assert_same
 from tests.nn.checks import never_unfused, patched_copy, randomized, results, sample
 from tests.nn.test_torch_features import fused_nodes, run_in_onnx_runtime
-from tests.op_calls import profiled_calls
+from tests.op_calls import SEES_INNER_CALLS, profiled_calls
 from tests.patching import models
 from tests.patching.own_models import gpt, tokens
 
@@ -41,7 +41,7 @@ def test_a_compiled_model_keeps_its_blocks_and_calls():
     assert {name: nodes_of(name, graph) for name in expected} == expected
 
 
-@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="torch shows no call inside another")
+@pytest.mark.skipif(not SEES_INNER_CALLS, reason="torch shows no call inside another")
 def test_torchs_attention_layer_is_compiled_with_our_kernel():
     layer = patched_copy(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True))
     assert nodes_of("sdpa", forward_graph(layer, torch.randn(2, 5, 16))) == 1

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import fusedops
 from fusedops.policy import cpu
 from tests.nn.checks import patched_copy, results
-from tests.op_calls import RecordCalls
-from tests.patching.test_calls import SEES_INNER_CALLS, count, decorated, module_with
+from tests.op_calls import SEES_INNER_CALLS, RecordCalls
+from tests.patching.test_calls import count, decorated, module_with
 
 ROWS, WIDTH = 40, 512
 

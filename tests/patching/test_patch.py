@@ -26,7 +26,7 @@ from tests.nn.checks import (
     results,
     sample,
 )
-from tests.op_calls import RecordCalls
+from tests.op_calls import SEES_INNER_CALLS, RecordCalls
 from tests.patching import models
 from tests.patching.models import LAYERS
 
@@ -412,7 +412,7 @@ def test_the_report_says_what_was_fused_and_why_the_rest_was_not():
     assert str(fusedops.patch(model)).splitlines() == lines
     model["layers"].double()(sample(5, 3, 4))
     lines[3:4] = ["  calls   layers.*.self_attn (3): attention", "  calls   elsewhere (3): dropout"]
-    if not hasattr(torch.overrides, "redispatch_function"):
+    if not SEES_INNER_CALLS:
         del lines[3]
     assert str(fusedops.patch(model)).splitlines() == lines
 
