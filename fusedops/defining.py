@@ -30,11 +30,23 @@ def define(
     grad: Mapping[str, Any] | None = None,
     double_grad: Mapping[str, Any] | None = None,
 ) -> OpFunction:
-    """Declare the op "library::name" as FUSEDOPS_OP does, with Python functions as its kernels, and return it.
+    """Declares an op as `FUSEDOPS_OP` does, with Python functions as its kernels, and returns it.
 
-    Markers are written into a slot's text: "Optional(bias: [N])", "Grad(out)". `grad` and `double_grad` are dicts of
-    the same keywords. Given an op in place of a name, it takes kernels alone, and adds them to that op.
-    Raises DeclarationError, and then changes nothing.
+    Args:
+        op: a name such as `"my_ops::swish"`. Defining a name again replaces the op. Or a loaded op, to which kernels
+            are added: then pass nothing but kernels, for devices that have none in C++.
+        inputs, outputs: the slots, with markers inside the text: `"x: [N]"`, `"Optional(Vec(ys: [N]))"`, `"Grad(out)"`.
+        attrs: the attributes: `"scale: double = 1"`, `"Required(axis: int)"`.
+        cpu, cuda: the kernels. Each takes the inputs and then the attributes, by position.
+        inplace: from an input to the output that overwrites it, as `.Inplace`.
+        strided: True, or the names of the inputs that keep their own strides, as `.Strided`.
+        keep_channels_last: as `.KeepChannelsLast`.
+        batched: True, or the names of the optional inputs that prevent batching, as `.Batched`.
+        autocast: "lower" or "float32", as `.Autocast`.
+        grad, double_grad: dicts of these same keywords, for the grad op and the double-grad op.
+
+    Raises:
+        DeclarationError: the declaration is wrong, or a kernel cannot take its arguments. Nothing is changed then.
     """
     declared = {"inputs": inputs, "outputs": outputs, "attrs": attrs, "inplace": inplace, "strided": strided}
     declared |= {"keep_channels_last": keep_channels_last, "batched": batched, "autocast": autocast}

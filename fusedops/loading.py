@@ -22,11 +22,26 @@ def load(
     verbose: bool = False,
     debug: bool = False,
 ) -> OpLibrary:
-    """Build `sources` if the cache has no current build, register their ops as `torch.ops.<name>`, and return them.
+    """Builds `sources` unless the cache has a current build, and registers their ops as `torch.ops.<name>`.
 
-    .cu sources are left out where there is no GPU, unless torch has CUDA and TORCH_CUDA_ARCH_LIST is set. Each flag
-    is one argument. `only` picks ops by name. `debug` builds with symbols and without optimisation. Raises BuildError
-    or DeclarationError, and then registers nothing.
+    Args:
+        name: up to 128 ASCII letters, digits and underscores.
+        sources: UTF-8 files that end in `.cpp`, `.cc`, `.cxx`, `.C` or `.cu`. Without a GPU, `.cu` files are left out,
+            unless torch has CUDA and `TORCH_CUDA_ARCH_LIST` is set.
+        extra_cflags, extra_cuda_cflags, extra_ldflags: one argument in each item. They follow the defaults, such as
+            `-O3`. Paths in them must be absolute.
+        extra_include_paths: folders to search for headers.
+        only: the names of the ops to register. By default, all.
+        verbose: show the commands and the compiler's warnings.
+        debug: build with symbols and without optimisation, for a debugger or a sanitizer.
+
+    Returns:
+        The library, with each op as an attribute, its `name`, and the `path` of its built file.
+
+    Raises:
+        BuildError: a source does not compile or link, a tool is missing, or the cache cannot be written.
+        DeclarationError: a declaration is wrong. After any error, nothing is registered.
+        ValueError: the name is invalid or taken.
     """
     recipe = user_recipe(name, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)
     recipe = for_backend(for_debugging(recipe) if debug else recipe, backends.default_backend("cpu"))
@@ -46,7 +61,7 @@ def load_inline(
     verbose: bool = False,
     debug: bool = False,
 ) -> OpLibrary:
-    """`load`, from strings. Each is compiled as a file of its own, so it includes <fusedops/extension.h> itself."""
+    """`load`, from strings. Each is compiled as a file of its own, so it must include `<fusedops/extension.h>`."""
     check_library_name(name)
     texts = {".cpp": cpp_source} | ({} if cuda_source is None else {".cu": cuda_source})
     for text in texts.values():
@@ -66,5 +81,16 @@ def load_inline(
 
 
 def load_library(path: PathLike, *, only: Iterable[str] | None = None) -> OpLibrary:
-    """Register the ops of a built plugin, such as `ops.path`, and return them. `only` picks ops by name."""
+    """Registers the ops of a built plugin under the name that it was built with, and returns them as `load` does.
+
+    Args:
+        path: a library's `path`, or a file from `fusedops.build.extension`. Of the latter's builds, the one for this
+            CPU's best instruction set is opened.
+        only: the names of the ops to register. By default, all.
+
+    Raises:
+        OSError: the file cannot be read or linked, as on an older glibc than it was built with.
+        ValueError: the file is no plugin, is cut short, comes from a newer fusedops, needs instructions that the CPU
+            lacks, or is tied to another torch.
+    """
     return register_library(Path(path).expanduser().resolve(), only)

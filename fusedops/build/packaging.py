@@ -34,9 +34,11 @@ def extension(
 ) -> "Extension":
     """An entry for `ext_modules`, to be built by torch's `BuildExtension` and opened with `fusedops.load_library`.
 
-    `name` places the file: "my_ops._C" gives my_ops/_C.abi3.so, and beside it a build for each wider instruction set,
-    among which `load_library` chooses. Its ops are `torch.ops.<library>.<op>`, where `library` is by default the first
-    part of `name`.
+    Args:
+        name: where the file goes. `"my_ops._C"` gives `my_ops/_C.abi3.so` on every Python. On x86-64 it also gives
+            `_C_avx2.abi3.so` and `_C_avx512.abi3.so`, among which `load_library` chooses.
+        library: the ops become `torch.ops.<library>.<op>`. By default it is the first part of `name`.
+        sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths: as for `fusedops.load`.
     """
     library = library or name.partition(".")[0]
     recipe = user_recipe(library, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)

@@ -1,8 +1,4 @@
-"""Rules of broadcasting arithmetic.
-
-`axis=-1` is NumPy's broadcasting. `axis=k` lines up the first axis of the operand of lower rank with axis k of the
-other. A gradient that `needs` does not ask for is None.
-"""
+"""Rules of broadcasting arithmetic."""
 
 from collections.abc import Sequence
 
@@ -18,7 +14,11 @@ def unbroadcast(t: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def add_grad(x: Tensor, y: Tensor, grad_out: Tensor, axis: int = -1, needs: Sequence[bool] = _BOTH) -> Pair:
-    """The gradients of x and y in x + y."""
+    """The gradients of x and y in `x + y`: `grad_out` twice.
+
+    Each is summed back to its operand's shape, or is None where `needs` is false. `axis=-1` is NumPy's broadcasting.
+    `axis=k` lines up the first axis of the operand of lower rank with axis k of the other.
+    """
     return (
         _reduced(grad_out, x, y, axis) if needs[0] else None,
         _reduced(grad_out, y, x, axis) if needs[1] else None,
@@ -26,7 +26,7 @@ def add_grad(x: Tensor, y: Tensor, grad_out: Tensor, axis: int = -1, needs: Sequ
 
 
 def subtract_grad(x: Tensor, y: Tensor, grad_out: Tensor, axis: int = -1, needs: Sequence[bool] = _BOTH) -> Pair:
-    """The gradients of x and y in x - y."""
+    """The gradients of x and y in `x - y`: `grad_out` and `-grad_out`. Otherwise like `add_grad`."""
     return (
         _reduced(grad_out, x, y, axis) if needs[0] else None,
         -_reduced(grad_out, y, x, axis) if needs[1] else None,
@@ -34,7 +34,7 @@ def subtract_grad(x: Tensor, y: Tensor, grad_out: Tensor, axis: int = -1, needs:
 
 
 def multiply_grad(x: Tensor, y: Tensor, grad_out: Tensor, axis: int = -1, needs: Sequence[bool] = _BOTH) -> Pair:
-    """The gradients of x and y in x * y."""
+    """The gradients of x and y in `x * y`: `grad_out * y` and `grad_out * x`. Otherwise like `add_grad`."""
     return (
         _reduced(grad_out * _aligned(y, x, axis).conj(), x, y, axis) if needs[0] else None,
         _reduced(grad_out * _aligned(x, y, axis).conj(), y, x, axis) if needs[1] else None,
@@ -44,7 +44,7 @@ def multiply_grad(x: Tensor, y: Tensor, grad_out: Tensor, axis: int = -1, needs:
 def divide_grad(
     x: Tensor, y: Tensor, out: Tensor, grad_out: Tensor, axis: int = -1, needs: Sequence[bool] = _BOTH
 ) -> Pair:
-    """The gradients of x and y in out = x / y."""
+    """The gradients in `out = x / y`: `grad_out / y` and `-grad_out * out / y`. Otherwise like `add_grad`."""
     divisor = _aligned(y, x, axis)
     return (
         _reduced(grad_out / divisor.conj(), x, y, axis) if needs[0] else None,

@@ -12,7 +12,10 @@ from fusedops.composite._binary import unbroadcast
 def sum_grad(
     x: Tensor, grad_out: Tensor, axis: int | Sequence[int] = (), keepdim: bool = False, reduce_all: bool = False
 ) -> Tensor:
-    """The gradient of x in its sum over `axis`. An empty `axis`, or `reduce_all`, means every axis."""
+    """The gradient of x in its sum over `axis`: `grad_out` spread over x, in x's dtype.
+
+    An empty `axis`, or `reduce_all`, means every axis.
+    """
     listed = [] if reduce_all else axis if isinstance(axis, Sequence) else [axis]
     reduced = [_wrapped(each, x) for each in listed] or range(x.dim())
     if not keepdim:
@@ -28,7 +31,10 @@ def expand_grad(x: Tensor, grad_out: Tensor) -> Tensor:
 
 
 def gather_grad(x: Tensor, index: Tensor, grad_out: Tensor, axis: int = 0) -> Tensor:
-    """The gradient of x in x.index_select(axis, index). `index` is [n], [n, 1] or 0-d; its entries may be negative."""
+    """The gradient of x in `x.index_select(axis, index)`: zeros, with each slice of `grad_out` added at its index.
+
+    `index` is `[n]`, `[n, 1]`, or 0-d to drop the axis. It may repeat entries, and a negative one counts from the end.
+    """
     if index.dim() > 2 or (index.dim() == 2 and index.shape[1] != 1):
         raise ValueError(f"`index` must have shape [n], [n, 1] or [], got {list(index.shape)}")
     axis = _wrapped(axis, x)
@@ -45,7 +51,10 @@ def slice_grad(
     ends: Sequence[int],
     decrease_axis: Sequence[int] = (),
 ) -> Tensor:
-    """The gradient of x in its slice [start:end] along each of `axes`, with the axes in `decrease_axis` dropped."""
+    """The gradient of x in its slice `start:end` along each of `axes`: `grad_out`, padded with zeros.
+
+    The step is 1, and the bounds are Python's. `decrease_axis` lists sliced axes of length 1 that the result drops.
+    """
     if not len(axes) == len(starts) == len(ends):
         raise ValueError(f"`axes`, `starts` and `ends` must be equally long, got {axes}, {starts} and {ends}")
     sliced_shape = list(x.shape)

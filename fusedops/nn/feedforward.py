@@ -34,16 +34,22 @@ def _activation_layer(owner: str, activation: str | Callable[[Tensor], Tensor]) 
 
 
 class FeedForward(nn.Module):
-    """The second half of `torch.nn.TransformerEncoderLayer`, with its arguments and its names for the children::
+    """The second half of `torch.nn.TransformerEncoderLayer`, with its arguments and its names for the children.
 
         y   = dropout2(linear2(dropout(activation(linear1(norm2(x) if norm_first else x)))))
         out = x + y if norm_first else norm2(x + y)
 
+    It maps `[..., d_model]` to the same shape, with `fusedops.fused_feedforward`.
+
     Args:
+        d_model, dim_feedforward: the widths of the input and of the hidden layer.
+        dropout: the rate of `dropout2`.
         activation: "relu", "gelu", "gelu_tanh" or "silu", or a function or module. Only those four are fused.
+        norm_first: whether the norm comes before the block or after it.
+        bias: False leaves out the biases of both linear layers and of the norm.
         layer_norm: False leaves out `norm2`.
         add_residual: False leaves out `x +`.
-        activation_dropout: the rate of `dropout`, which follows the activation. By default it is that of `dropout2`.
+        activation_dropout: the rate of the dropout that follows the activation. By default it is `dropout`.
         process_group: the ranks among which `dim_feedforward` is divided. Each holds its part of `linear1` and of
             `linear2.weight`, passes the same input, and gets the same result.
     """

@@ -25,11 +25,25 @@ _NAME = f"{__name__}.GateAttention"
 class GateAttention(nn.Module):
     """OpenFold's `Attention` and `EsmFoldAttention`, with the same arguments, parameters and results.
 
+    It computes the formula of `fusedops.fused_gate_attention`, with the children `linear_q`, `linear_k`, `linear_v`,
+    `linear_g` and `linear_o`. It is initialised as in AlphaFold, with `linear_o` at zero. Which children have a bias
+    differs by model:
+
+    | Checkpoint | Arguments |
+    |---|---|
+    | OpenFold, ESMFold | the defaults |
+    | OpenFold3; Protenix's triangle attention | `g_bias=False, o_bias=False` |
+    | Protenix's token attention | `q_bias=True, g_bias=False, o_bias=False` |
+
+    As in OpenFold, a bfloat16 input on float32 weights runs in bfloat16. The methods `_prep_qkv` and `_wrap_up`, which
+    OpenFold's MSA attention calls for `_chunk_logits`, are there too, but are not fused.
+
     Args:
-        c_q, c_k, c_v: the widths of the inputs. Keys and values both come from `kv_x`, so c_k equals c_v.
+        c_q, c_k, c_v: the widths of the inputs. Keys and values both come from `kv_x`, so `c_k` equals `c_v`.
         c_hidden: the width of one head.
+        no_heads: the number of heads.
         gating: whether there is a `linear_g`.
-        q_bias, k_bias, v_bias, g_bias, o_bias: whether that linear layer has a bias. The defaults are OpenFold's.
+        q_bias, k_bias, v_bias, g_bias, o_bias: whether that linear layer has a bias.
     """
 
     def __init__(
@@ -78,12 +92,15 @@ class GateAttention(nn.Module):
     def forward(
         self, q_x: Tensor, kv_x: Tensor, biases: Sequence[Tensor] | None = None, **kernel_options: Any
     ) -> Tensor:
-        """Attends from q_x [*, Q, c_q] to kv_x [*, K, c_k], and returns [*, Q, c_q].
+        """Attends from `q_x` to `kv_x`.
 
         Args:
-            biases: tensors that broadcast to the scores, [*, H, Q, K]. A boolean one is a mask: True keeps a key.
-            kernel_options: `use_lma` and the like, with which the replaced classes choose a kernel. They are ignored,
-                but that `use_flash` applies `flash_mask` [*, K], in which 0 hides a key.
+            q_x: `[*, Q, c_q]`. The result has the same shape.
+            kv_x: `[*, K, c_k]`.
+            biases: up to 16 tensors that broadcast to the scores, `[*, no_heads, Q, K]`. They are not expanded, and can
+                get gradients. A boolean one is a mask, in which True keeps a key.
+            **kernel_options: OpenFold's keywords that choose a kernel, such as `use_lma`. They are ignored, except that
+                `use_flash=True` applies `flash_mask`, `[*, K]`, in which 0 hides a key.
         """
         if is_fx_leaf(self, q_x):
             return call_as_fx_leaf(self, q_x, kv_x, biases, **kernel_options)

@@ -18,12 +18,16 @@ _BLOCK = FeedForwardBlock("gate_proj", "down_proj", "act_fn", "dropout", up="up_
 
 
 class GatedFeedForward(nn.Module):
-    """SwiGLU, GeGLU or ReGLU, with Llama's names for the children::
+    """SwiGLU, GeGLU or ReGLU, with the `state_dict` of transformers' `LlamaMLP`.
 
         out = down_proj(dropout(act_fn(gate_proj(x)) * up_proj(x)))
 
+    It maps `[..., d_model]` to the same shape, with `fusedops.fused_gated_feedforward`.
+
     Args:
+        d_model, dim_feedforward: the widths of the input and of the hidden layer.
         activation: "silu", "gelu", "gelu_tanh" or "relu", or a function or module. Only those four are fused.
+        bias: whether the three linear layers have biases.
         process_group: the ranks among which `dim_feedforward` is divided. Each holds its part of `gate_proj`, of
             `up_proj` and of `down_proj.weight`, passes the same input, and gets the same result.
     """

@@ -15,8 +15,17 @@ from fusedops.ops.gru import gru_layer
 class GRU(RecurrentLayer):
     """`torch.nn.GRU`, with the same arguments, parameters and results, on the fused kernels.
 
-    `reset_after=False` applies the reset gate before the recurrent product, as Paddle and ONNX do by default:
-    `n = tanh(x @ W_in.T + b_in + (r * h) @ W_hn.T + b_hn)`.
+        r = sigmoid(x @ W_ir.T + b_ir + h @ W_hr.T + b_hr)
+        z = sigmoid(x @ W_iz.T + b_iz + h @ W_hz.T + b_hz)
+        n = tanh(x @ W_in.T + b_in + r * (h @ W_hn.T + b_hn))
+        h = (1 - z) * n + z * h
+
+    The input is `[T, B, input_size]` (`[B, T, input_size]` with `batch_first`), `[T, input_size]` or a
+    `PackedSequence`. The layer returns `output, h_n`.
+
+    Args:
+        reset_after: False applies the reset gate before the recurrent product, as Paddle and ONNX do by default:
+            `n = tanh(x @ W_in.T + b_in + (r * h) @ W_hn.T + b_hn)`.
     """
 
     _STOCK = nn.GRU

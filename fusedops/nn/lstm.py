@@ -15,7 +15,15 @@ _States = tuple[Tensor, Tensor]
 
 
 class LSTM(RecurrentLayer):
-    """`torch.nn.LSTM`, with the same arguments, parameters and results, on the fused kernels."""
+    """`torch.nn.LSTM`, with the same arguments, parameters and results, on the fused kernels.
+
+        i, f, g, o = the four blocks of x @ W_ih.T + b_ih + h @ W_hh.T + b_hh
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)                      # times W_hr.T, with proj_size
+
+    The input is `[T, B, input_size]` (`[B, T, input_size]` with `batch_first`), `[T, input_size]` or a
+    `PackedSequence`. The layer returns `output, (h_n, c_n)`.
+    """
 
     _STOCK = nn.LSTM
     _OPERATOR = "lstm"

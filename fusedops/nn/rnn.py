@@ -13,7 +13,13 @@ from fusedops.ops.rnn import rnn_layer
 
 
 class RNN(RecurrentLayer):
-    """`torch.nn.RNN`, with the same arguments, parameters and results, on the fused kernels."""
+    """`torch.nn.RNN`, with the same arguments, parameters and results, on the fused kernels.
+
+        h = nonlinearity(x @ W_ih.T + b_ih + h @ W_hh.T + b_hh)      # "tanh" or "relu"
+
+    The input is `[T, B, input_size]` (`[B, T, input_size]` with `batch_first`), `[T, input_size]` or a
+    `PackedSequence`. The layer returns `output, h_n`.
+    """
 
     _STOCK = nn.RNN
     _OPERATOR = "rnn"

@@ -21,7 +21,12 @@ _BLOCKS = {
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
-    """`torch.nn.TransformerEncoderLayer`, with the same arguments, parameters and results."""
+    """A subclass of `torch.nn.TransformerEncoderLayer` with a fused feed-forward. Its attention is torch's own.
+
+    It has torch's arguments, parameters, initialisation and results. In inference it takes the nested tensors that
+    `nn.TransformerEncoder` makes of a padded batch. It never enters torch's whole-layer fast path, which reads the
+    weights directly and so ignores a LoRA on `linear1` or `linear2`.
+    """
 
     def forward(
         self,
@@ -42,7 +47,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
-    """`torch.nn.TransformerDecoderLayer`, with the same arguments, parameters and results."""
+    """A subclass of `torch.nn.TransformerDecoderLayer` with a fused feed-forward. Its attention is torch's own.
+
+    It has torch's arguments, parameters, initialisation and results.
+    """
 
     def forward(
         self,

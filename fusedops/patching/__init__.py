@@ -21,16 +21,19 @@ _TORCH_LAYERS = (
 
 
 def patch(model: nn.Module, *, keep_logits: bool | None = None) -> PatchReport:
-    """Makes `model` run on the fused operators, wherever they compute what its own code does.
+    """Makes `model` run on the fused operators, in place, wherever they compute what its own code does.
 
     The model's own code still runs. Its calls of attention, dropout, cross-entropy, RMS norm, recurrences and matrix
     products go to our kernels where those are faster, and a method that is proved to be a feed-forward or an RMS norm
-    runs as one operator. Classes, parameters, `state_dict` keys and hooks stay as they are. Patching twice changes
-    nothing, and reports what has run since.
+    runs as one operator. Classes, parameters, `state_dict` keys and hooks stay as they are.
 
     Args:
-        keep_logits: False lets a language model that trains with labels fuse its head with its loss, and return None
-            for its logits. A model keeps them until told so, and None leaves it as it is.
+        model: any `nn.Module`.
+        keep_logits: with False, a language model that trains with labels fuses its head with its loss, and returns None
+            for its logits. True undoes that, and None leaves the setting as it is. At first, logits are kept.
+
+    Returns:
+        A report of what is fused. Patching twice changes nothing, so call `patch` again for a current one.
     """
     _check_module("patch", model)
     if not (keep_logits is None or isinstance(keep_logits, bool)):

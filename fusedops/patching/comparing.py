@@ -29,16 +29,27 @@ _Tensors = dict[str, dict[Any, Tensor]]
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `compare` measured. `seconds` and `peak_bytes` have the keys "stock" and "patched"."""
+    """What `compare` measured.
 
-    differences: dict[str, float]  # of "results" and "gradients": the largest, over the largest value
-    errors: dict[str, dict[str, float]]  # where they differ: the same for "stock" and "patched", against float64
-    in_eval_mode: bool  # whether those were taken in eval mode, because the step draws random numbers on a GPU
+    Attributes:
+        differences: for the step's "results" and for the "gradients": the largest difference, over the largest value.
+        errors: for those that differ: how far "stock" and "patched" each are from the stock model in float64.
+        in_eval_mode: whether those were taken in eval mode, as they are on a GPU if the step draws random numbers.
+        seconds: the time of a step, for "stock" and "patched".
+        speedup: the median of the ratios within rounds.
+        peak_bytes: for "stock" and "patched". It is empty on a device other than the CPU and CUDA.
+        fused: by module, what ran on our kernels.
+        unfused: by module, why the rest did not.
+    """
+
+    differences: dict[str, float]
+    errors: dict[str, dict[str, float]]
+    in_eval_mode: bool
     seconds: dict[str, float]
     speedup: float
-    peak_bytes: dict[str, int]  # empty on a device whose memory cannot be followed
-    fused: dict[str, str]  # by module: what ran on our kernels
-    unfused: dict[str, str]  # by module: why the rest did not
+    peak_bytes: dict[str, int]
+    fused: dict[str, str]
+    unfused: dict[str, str]
 
     def __repr__(self) -> str:
         agreement = ", ".join(f"{what} differ by {value:.1e}" for what, value in self.differences.items())
@@ -62,16 +73,16 @@ class Comparison:
 def compare(
     model: nn.Module, step: Callable[[Any], Any], *, keep_logits: bool | None = None, rounds: int = 5
 ) -> Comparison:
-    """Prints how a patched copy of `model` agrees with a stock one, how fast it is, and what ran fused.
+    """Runs your step on a stock and a patched copy of `model`, from the same seed, and prints how they compare.
 
-    The model and torch's random state are left as they were. Its device must have room for two more copies, and
-    for a third in float64.
+    The model and torch's random state are left as they were. Its device must have room for two more copies, and for a
+    third in float64.
 
     Args:
         step: takes a model and runs it, with `backward()` if training is what matters. The tensors that it returns are
             compared, and so are the gradients that it leaves.
         keep_logits: as for `patch`.
-        rounds: how often the two take turns. The speed-up is the median of the ratios within rounds.
+        rounds: how often each copy is timed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compare: model must be a torch.nn.Module, got {type(model).__name__}")

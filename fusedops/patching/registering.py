@@ -48,14 +48,18 @@ _registered: dict[type, Registration] = {}
 def register_block(cls: type[nn.Module], fused: Callable[..., Any], *, example: Callable[[Any], Sequence[Any]]) -> None:
     """Teaches `patch` to run `fused(module, *args, **kwargs)` in place of the `forward` of `cls`.
 
-    `patch` first compares the two, results and gradients, on a copy of the module with random float64 weights. It
-    does so again after any change of the module's code, children or settings.
+    `patch` first compares the two, results and gradients, on a copy of the module with random float64 weights. They
+    must agree to 1e-9 of their size, or to 1e-5 if the code rounds to float32, or else the block is reported as
+    skipped. This trial is repeated after any change of the module's code, children or settings. Beyond it `fused` is
+    trusted: it must have the side effects and the strides that `forward` has.
+
+    Register a class before you patch a model, or load a pickle of a patched one.
 
     Args:
         cls: subclasses that keep its `forward` are included. Registering it again replaces the function.
         fused: may return `NotImplemented`, to leave a call to the original code.
-        example: takes a module, and returns small positional arguments for it. Floating-point tensors among them give
-            only their shapes.
+        example: takes a module, and returns small positional arguments for the trial. Floating-point tensors among them
+            give only their shapes.
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register_block: cls must be a subclass of torch.nn.Module, got {cls!r}")

@@ -19,12 +19,21 @@ _NO_CALLS = "none yet: run the model, and call `patch` again to see which calls 
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """By the names of `model.named_modules()`."""
+    """What `patch` returns. It prints as a summary, and its dicts are keyed by the names of `model.named_modules()`.
 
-    fused: dict[str, str] = field(default_factory=dict)  # the class of each block that runs fused
-    skipped: dict[str, str] = field(default_factory=dict)  # why each other block does not
-    notes: dict[str, str] = field(default_factory=dict)  # what became of a model's logits
-    calls: dict[str, str] = field(default_factory=dict)  # which of a module's calls of torch have run on our kernels
+    It covers the layers of `fusedops.nn` too. It does not see calls under `torch.compile`.
+
+    Attributes:
+        fused: the class name of each block that runs as one operator.
+        skipped: why each other block runs its original code, or did so in its last call.
+        notes: what became of a model's logits, under `keep_logits=False`.
+        calls: which of a module's calls to torch have run on our kernels. It is empty until the model has run.
+    """
+
+    fused: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    calls: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = [f"fusedops.patch: {len(self.fused)} fused, {len(self.skipped)} skipped"]

@@ -40,12 +40,20 @@ def check_op(
     skip_checks: Collection[str] = (),
     **kwargs: Any,
 ) -> None:
-    """Test `op(*args, **kwargs)`, and raise an AssertionError that says which checks failed, and why.
+    """Tests the call `op(*args, **kwargs)`, and leaves the arguments unchanged.
 
-    The checks are "values" (against `reference`, which is called as the op is, or else the op's formula), "the
-    formula", "shapes", "gradients" and "second gradients" (against finite differences, or with `reference_gradients`
-    the reference's own), "strided inputs", "empty inputs", "opcheck", "compile", and "CPU against CUDA". No gradient
-    is taken of the inputs named in `constant_inputs`. The arguments are left unchanged.
+    The checks are "values", "the formula", "shapes", "gradients", "second gradients", "strided inputs", "empty inputs",
+    "opcheck", "compile" and "CPU against CUDA". Tensors on which the formula would replace the kernel are refused.
+
+    Args:
+        reference: what the op should compute. It is called as the op is. By default it is the op's formula.
+        reference_gradients: compare gradients with the reference's, and not with finite differences, as a surrogate
+            gradient needs. If they differ, both are run in float64, to tell rounding from a fault.
+        constant_inputs: the names of inputs of which no gradient is taken.
+        skip_checks: the names of checks to leave out.
+
+    Raises:
+        AssertionError: it names every check that failed, and says why.
     """
     operator = operator_of(op, "check_op")
     if reference_gradients and not (reference or operator.kernel.formula):

@@ -23,9 +23,15 @@ _FORWARD, _BOTH = "forward", "forward and backward"
 
 @dataclass(frozen=True)
 class Timings:
-    """Prints as a table. Each field is keyed by the pass, and then by "op", "eager" or "compiled".
+    """What `time_op` measured. It prints as a table.
 
-    The passes are "forward", without grad, and "forward and backward". A speed-up is the op's over that contender.
+    Each dict is keyed by the pass, "forward" or "forward and backward", and then by "op", "eager" or "compiled".
+
+    Attributes:
+        seconds: the median over rounds.
+        speedup: the op's over that contender, as the median of the ratios within rounds.
+        peak_bytes: the most that one call holds from torch's allocator, results included. Memory from NumPy or `malloc`
+            is not seen.
     """
 
     name: str
@@ -51,10 +57,21 @@ class Timings:
 def time_op(
     op: OpFunction, /, *args: Any, reference: Function | None = None, with_compiled: bool = True, **kwargs: Any
 ) -> Timings:
-    """Time `op(*args, **kwargs)` beside `reference`, or else the op's formula, both eager and under torch.compile.
+    """Times `op(*args, **kwargs)` beside a reference, and leaves the arguments unchanged.
 
-    The backward gives the gradients of the inputs that require grad, or of every floating-point one if none does.
-    Raises AssertionError if the two compute different things. The arguments are left unchanged.
+    It times the forward pass without grad and, if the op has a backward, both passes. The backward takes the gradients
+    of the inputs that require grad, or of every floating-point one if none does.
+
+    After one call that is not timed, the contenders take turns of 50 ms for 7 rounds. CUDA is timed with events. An
+    in-place op's forward runs again and again on the same copies, so pass values that stay finite. With the backward,
+    each call first copies what it writes, and that is timed too.
+
+    Args:
+        reference: the same maths in plain torch. By default it is the op's formula.
+        with_compiled: also time the reference under `torch.compile`.
+
+    Raises:
+        AssertionError: the op and the reference compute different things.
     """
     operator = operator_of(op, "time_op")
     with torch.inference_mode(False), torch.enable_grad():

@@ -21,13 +21,32 @@ def cross_entropy(
 ) -> Tensor:
     """The cross-entropy between logits and their targets. It keeps no copy of the logits.
 
+    The forward pass reads the logits once, and keeps them and two numbers for each row. The backward pass writes their
+    gradient in one pass. bfloat16 and float16 are computed in float32. Under autocast the loss is float32, and the
+    logits are not cast. If the logits come straight from a linear layer, `linear_cross_entropy` saves their memory too.
+
+    A target out of range is an `IndexError` on the CPU and a device-side assertion on CUDA, as in torch. Unlike torch,
+    the kernel never reads an ignored row, so that row's gradient is zero even if it holds a NaN.
+
+    These calls fall back to torch's function:
+
+    - on the CPU, a call too small to gain
+    - class probabilities as targets, or uint8 indices
+    - three or more dimensions where the classes are not adjacent in memory, as in a contiguous `[N, C, H, W]`;
+      `logits.transpose(1, 2)` of a `[batch, length, C]` does run on the kernel
+    - `size_average` or `reduce`, or a `label_smoothing` that is not a Python number
+    - a nested or sparse tensor, or a subclass such as DTensor
+    - no classes, and any invalid call, so that the error is torch's
+
     Args:
-        input: [C], [N, C] or [N, C, ...].
-        target: a class index for each row, shaped like `input` without C. Class probabilities go to torch's function.
-        weight: [C], a weight for each class.
+        input: the logits: `[C]`, `[N, C]` or `[N, C, ...]`.
+        target: int64 class indices, shaped like `input` without C.
+        weight: `[C]`, a weight for each class. It gets no gradient.
         size_average, reduce: torch's deprecated spelling of `reduction`.
-        ignore_index: a row with this target adds nothing to the loss, and has a gradient of zeros.
-        reduction: "mean", "sum" or "none".
+        ignore_index: a row with this target adds nothing to the loss.
+        reduction: "mean", "sum" or "none". The mean is over the weights of the rows that are not ignored, and is NaN if
+            there are none.
+        label_smoothing: from 0 to 1.
     """
     options = weight, size_average, ignore_index, reduce, reduction, label_smoothing
     loss = NotImplemented if is_small_loss(input) else on_kernel(input, target, *options)

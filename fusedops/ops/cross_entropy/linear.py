@@ -24,15 +24,40 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     options: Any = None,
 ) -> Tensor:
-    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without the logits whole in memory.
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, without all the logits in memory at once.
+
+    It matches torch 2.13's function, and works on torch 2.11 too. Under autocast the products run in the lower
+    precision, and the loss is float32.
+
+    The rows are taken in five chunks, or in more if a chunk would exceed both 2048 rows and 64 MiB. A chunk has at
+    least 128 rows and 1 MiB. Peak memory is the gradients and one chunk of logits. In bfloat16 and float16 there are at
+    most eight chunks, and the parameters' gradients are rounded once for each. Second derivatives form all the logits.
+
+    | Call | Matrix products | The gradients are formed |
+    |---|--:|---|
+    | A mean or a sum, eager or compiled | 3 | In the forward pass |
+    | `reduction="none"`, float16, `torch.func`, an exported or traced program | 4 | In the backward pass |
+    | Under `no_grad` | 1 | Never |
+
+    So evaluate under `no_grad`, or the loss takes as long as a training step. A frozen weight saves one product.
+    Gradients from the forward pass are scaled in place, unless the graph is retained or saved-tensor hooks are set.
+    float16's must wait for the loss scale.
+
+    These calls fall back to torch's `linear` and `cross_entropy`, which form all the logits:
+
+    - on the CPU, a call too small to gain
+    - class probabilities as targets, or uint8 indices
+    - a `linear_weight` of three or more dimensions, or a `label_smoothing` that is not a Python number
+    - a nested or sparse tensor, or a subclass such as DTensor or a quantised weight
+    - invalid targets, class weights or options, so that the error is torch's
 
     Args:
-        input: [N, D] or [D].
-        linear_weight, linear_bias: [C, D] and [C].
-        target: [N] or [], class indices. For class probabilities, torch's functions form the whole logits.
-        weight: [C], a weight for each class.
-        reduction: "mean", "sum" or "none".
-        ignore_index: by default -100. A row with this target adds nothing to the loss or to a gradient.
+        input: `[N, D]` or `[D]`.
+        linear_weight, linear_bias: `[C, D]`, with any strides, and `[C]`.
+        target: `[N]` or `[]`, int64 class indices.
+        weight, reduction, label_smoothing: as for `cross_entropy`.
+        ignore_index: by default -100. A row with this target has a gradient of zeros, even if the loss's own gradient
+            is not finite. On the CPU it is left out of the products, and costs nothing.
         options: torch's choice of chunks. It has no effect.
     """
     _check_shapes(input, linear_weight, target, linear_bias, ignore_index)

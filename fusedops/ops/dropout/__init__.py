@@ -23,7 +23,18 @@ def _dropout_grad(grad_out: Tensor, seed: Tensor, rate: float) -> Tensor:
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """In training, zeroes each element with probability `p`, and divides the others by 1 - p."""
+    """In training, zeroes each element with probability `p`, and divides the others by `1 - p`.
+
+    In eager mode the result is torch's to the last bit, from the same seed. It keeps the input's order in memory, such
+    as channels last. The backward pass keeps one bit for each element.
+
+    These calls fall back to torch's function:
+
+    - a call too small to gain
+    - `training=False`, a rate of 0 or 1, or a rate that is a tensor
+    - anything but a plain floating-point tensor on the CPU
+    - in eager mode, an empty or expanded tensor, or a call under `torch.func`
+    """
     if training is False and type(p) is float and 0 <= p <= 1 and type(input) is Tensor:
         return input
     out: Tensor = on_kernel(input, p, inplace) if training is True and not is_small_dropout(input) else NotImplemented

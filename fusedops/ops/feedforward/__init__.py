@@ -80,25 +80,38 @@ def fused_feedforward(
     layer_norm: bool = True,
     process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Tensor:
-    """Two linear maps with an activation, two dropouts, a residual connection and one layer norm::
+    """A transformer's feed-forward block as one operator, with the arguments and defaults of Paddle's function.
 
-        a   = LN1(x) if pre_layer_norm else x
-        y   = dropout2(dropout1(activation(a @ linear1_weight + linear1_bias)) @ linear2_weight + linear2_bias)
+        a   = LN(x; ln1_scale, ln1_bias, ln1_epsilon) if pre_layer_norm else x
+        h   = dropout(activation(a @ linear1_weight + linear1_bias), dropout1_rate)
+        y   = dropout(h @ linear2_weight + linear2_bias, dropout2_rate)
         z   = x + y if add_residual else y
-        out = z if pre_layer_norm else LN2(z)
+        out = z if pre_layer_norm else LN(z; ln2_scale, ln2_bias, ln2_epsilon)
+
+    The dtype is float64, float32, bfloat16 or float16. Under autocast the products run in the lower precision, and a
+    float32 `x` gives a float32 result.
+
+    The backward pass keeps the first product `[..., F]`, a post-norm's input `[..., D]`, and the dropout masks as bits
+    or seeds. It recomputes the activation and the norm's statistics.
 
     Args:
-        x: [..., D]. The result has the same shape.
-        linear1_weight, linear2_weight: [D, F] and [F, D]. Pass an `nn.Linear`'s as `weight.t()`, which is not copied.
-        linear1_bias, linear2_bias: [F] and [D].
-        ln1_scale, ln1_bias, ln2_scale, ln2_bias: [D]. Those of the norm that does not run are ignored. They may be
-            float32 beside a half-precision x.
-        activation: "relu", "gelu", "gelu_tanh" or "silu".
-        mode: "upscale_in_train" divides by 1 - rate in training; "downscale_in_infer" multiplies by it otherwise.
-        ring_id: Paddle's number of a process group. Only -1, for none, is taken: see `process_group`.
+        x: `[..., D]`. The result has the same shape.
+        linear1_weight, linear2_weight: `[D, F]` and `[F, D]`. Pass an `nn.Linear`'s as `weight.t()`, which is not
+            copied.
+        linear1_bias, linear2_bias: `[F]` and `[D]`.
+        ln1_scale, ln1_bias, ln2_scale, ln2_bias: `[D]`. The norm also runs without them, and those of the norm that
+            does not run are ignored. They may be float32 when `x` is bfloat16 or float16.
+        dropout1_rate, dropout2_rate: from 0 to 1. **The default drops half**, as in Paddle.
+        activation: "relu", "gelu" (the erf form), "gelu_tanh" or "silu".
+        ln1_epsilon, ln2_epsilon: added to the variance.
+        pre_layer_norm: whether the norm comes before the block or after it.
+        training: whether anything is dropped.
+        mode: "upscale_in_train" divides by `1 - rate` in training. "downscale_in_infer" multiplies by it in evaluation.
+        ring_id: must be -1. `process_group` replaces it.
+        add_residual: whether `x` is added to the result.
         name: has no effect.
         layer_norm: False runs neither norm.
-        process_group: the ranks among which F is sharded. Every rank passes the same x, and gets the same result.
+        process_group: the ranks among which F is sharded. Every rank passes the same `x`, and gets the same result.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"fused_feedforward: `x` must be a tensor, got {type(x).__name__}")

@@ -82,32 +82,44 @@ def fused_gate_attention(
     merge_qkv: bool = True,
     use_flash_attn: bool = False,
 ) -> Tensor:
-    """Gated multi-head attention with its projections, in which no attention matrix is ever stored.
+    """AlphaFold's gated attention with its five projections, with the arguments and defaults of Paddle's function.
 
-        q, k, v = query @ query_weight, key @ key_weight, key @ value_weight
-        o = softmax(q @ k^T / sqrt(C) + attn_mask + nonbatched_bias) @ v            for each head
-        out = (o * sigmoid(query @ gate_linear_weight + gate_linear_bias)) @ out_linear_weight + out_linear_bias
+    With R queries, K keys, and H heads of width C:
+
+        q, k, v  = projections of query, key and key, without biases           # [..., R or K, H, C]
+        s[h,i,j] = q[i,h] . k[j,h] / sqrt(C) + attn_mask + nonbatched_bias     # [..., H, R, K]
+        o[i,h]   = sum over j of softmax(s[h,i])[j] * v[j,h]
+        o        = o * sigmoid(query @ gate_linear_weight + gate_linear_bias)  # if has_gating
+        out      = o @ out_linear_weight + out_linear_bias                     # [..., R, Q]
+
+    The dtype is float64, float32, bfloat16 or float16, and a mask or bias may have its own. Every floating-point
+    tensor can get a gradient, a mask included. There may be up to 8 leading dimensions, not counting those of size 1.
+
+    The attention matrix is never in memory. Training keeps `q`, `k`, `v`, the gate, `o`, and two numbers for each query
+    and head. Inference holds the projections of one chunk of the leading dimensions at a time. So apart from the bias
+    and its gradient, memory is linear in R.
+
+    A query whose keys are all `-inf` or False gets zero attention and finite gradients, as in torch's
+    `scaled_dot_product_attention`, where Paddle gives NaN. A query whose keys are all hidden by a finite `-1e9` gets
+    what unfused torch gives in the same dtype, gradients included.
 
     Args:
-        query: [..., R, Q].
-        key: [..., K, E], the source of keys and values. None means `query`, which `merge_qkv` requires.
-        query_weight: [Q, H, C], unless `merge_qkv`.
-        key_weight: [E, H, C], unless `merge_qkv`.
-        value_weight: [E, H, C], unless `merge_qkv`.
-        qkv_weight: [3, H, C, Q], if `merge_qkv`.
-        gate_linear_weight: [Q, H, C], if `has_gating`.
-        gate_linear_bias: [H, C], optional.
-        out_linear_weight: [H, C, Q].
-        out_linear_bias: [Q], optional.
-        nonbatched_bias: optional; anything that broadcasts to the scores, [..., H, R, K].
-        attn_mask: the same. It is added if floating-point; if boolean, True keeps a key. A query that sees no key
-            attends to nothing.
+        query: `[..., R, Q]`. The result has the same shape.
+        key: `[..., K, E]`, the source of keys and values, with `query`'s leading sizes. None means `query`, which
+            `merge_qkv` requires.
+        query_weight: `[Q, H, C]`, unless `merge_qkv`.
+        key_weight, value_weight: `[E, H, C]`, unless `merge_qkv`.
+        qkv_weight: `[3, H, C, Q]`, if `merge_qkv`.
+        gate_linear_weight: `[Q, H, C]`, if `has_gating`.
+        gate_linear_bias: `[H, C]`, optional.
+        out_linear_weight: `[H, C, Q]`, required.
+        out_linear_bias: `[Q]`, optional.
+        nonbatched_bias: broadcasts to `[..., H, R, K]`, and is never expanded. Paddle's is `[B, 1, H, R, K]`.
+        attn_mask: broadcasts likewise. Paddle's is `[B, M, 1, 1, K]`. A floating-point mask is added. In a boolean one,
+            True keeps a key.
         has_gating: whether to apply the gate.
         merge_qkv: whether the projections are `qkv_weight` or the three separate weights.
         use_flash_attn: has no effect, since the kernels are always tiled.
-
-    Returns:
-        [..., R, Q].
     """
     query = _checked("query", query, query, "...", R=None, Q=None)
     *leading, queries, width = query.shape

@@ -32,18 +32,25 @@ def fused_gated_feedforward(
     training: bool = True,
     process_group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Tensor:
-    """Three linear maps, of which one gates another::
+    """The feed-forward of Llama, Gemma and T5 1.1 as one operator: SwiGLU, GeGLU or ReGLU.
 
         hidden = activation(x @ gate_weight + gate_bias) * (x @ up_weight + up_bias)
-        out    = dropout(hidden) @ down_weight + down_bias
+        out    = dropout(hidden, dropout_rate) @ down_weight + down_bias
+
+    The dtype is float64, float32, bfloat16 or float16. Under autocast the products run in the lower precision.
+
+    The backward pass keeps the first two products, `[..., F]` each, where eager torch keeps four such tensors. It
+    recomputes the activation, and keeps the dropout mask as bits or as a seed.
 
     Args:
-        x: [..., D]. The result is [..., E].
-        gate_weight, up_weight, down_weight: [D, F], [D, F] and [F, E]. Pass an `nn.Linear`'s as `weight.t()`, which
-            is not copied.
-        gate_bias, up_bias, down_bias: [F], [F] and [E].
-        activation: "silu", "gelu", "gelu_tanh" or "relu".
-        process_group: the ranks among which F is sharded. Every rank passes the same x, and gets the same result.
+        x: `[..., D]`. The result is `[..., E]`.
+        gate_weight, up_weight, down_weight: `[D, F]`, `[D, F]` and `[F, E]`. Pass an `nn.Linear`'s as `weight.t()`.
+            Neither that nor one half of it is copied.
+        gate_bias, up_bias, down_bias: `[F]`, `[F]` and `[E]`.
+        activation: "silu", "gelu" (the erf form), "gelu_tanh" or "relu".
+        dropout_rate: from 0 to 1.
+        training: whether anything is dropped.
+        process_group: the ranks among which F is sharded. Every rank passes the same `x`, and gets the same result.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"{_NAME}: `x` must be a tensor, got {type(x).__name__}")

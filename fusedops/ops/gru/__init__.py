@@ -29,25 +29,29 @@ def gru(
     origin_mode: bool = False,
     is_test: bool = False,
 ) -> Tensor:
-    """Run a GRU over N sequences that lie end to end, and return the state after each row, [T, D].
+    """Paddle's GRU operator: runs N sequences that lie end to end, and returns the state after each row, `[T, D]`.
 
-    With `h` the previous state and `xu, xr, xc` the three blocks of `input[t] + bias`::
+    With `h` the previous state, and `xu, xr, xc` the three blocks of `input[t] + bias`:
 
         u = gate_activation(xu + h @ Wu)
         r = gate_activation(xr + h @ Wr)
         c = activation(xc + (r * h) @ Wc)
         h = u * h + (1 - u) * c if origin_mode else (1 - u) * h + u * c
 
+    The dtype is float64, float32, bfloat16 or float16. The state is carried between steps in float32 or better. For
+    torch's GRU, see `fusedops.nn.GRU`.
+
     Args:
-        input: [T, 3D], already projected.
-        lengths: N integers that sum to T, in any order. Zeros are allowed.
-        weight: [D, 3D] in Paddle's layout: flattened, it is the [D, 2D] matrix `[Wu | Wr]`, then the [D, D] `Wc`.
-        bias: [1, 3D].
-        h0: [N, D], each sequence's first state. Zeros by default.
-        activation: "sigmoid", "tanh", "relu" or "identity".
-        gate_activation: the same choices.
-        is_reverse: walk each sequence from its last row to its first.
-        origin_mode: which way round the update gate blends.
+        input: `[T, 3D]`, already projected.
+        lengths: N integers that sum to T, in any order. Zeros are allowed. Use a list or a CPU tensor, since reading a
+            CUDA tensor waits for the GPU.
+        weight: `[D, 3D]`, but **not** three column blocks. Flattened, it is the `[D, 2D]` matrix of `Wu` beside `Wr`,
+            and then the `[D, D]` matrix `Wc`.
+        bias: `[1, 3D]`.
+        h0: `[N, D]`, each sequence's first state, in the order of `lengths`. Zeros by default.
+        activation, gate_activation: "sigmoid", "tanh", "relu" or "identity".
+        is_reverse: walk each sequence from its last row to its first. Results stay in their rows.
+        origin_mode: which way round `u` blends.
         is_test: has no effect.
     """
     tensors = savable((input, _host_lengths(lengths), weight, bias, h0))

@@ -28,9 +28,20 @@ def rms_norm(
 ) -> Tensor:
     """`input / sqrt(mean(input**2) + eps) * weight`, with the mean over the trailing `normalized_shape`.
 
+    bfloat16 and float16 are computed in float32, and rounded once. Under autocast the result has the dtype that the
+    installed torch gives: the input's, except on CUDA in torch 2.13, where it is float32. The backward pass keeps only
+    the input and the weight, and recomputes the mean.
+
+    These calls fall back to torch's function:
+
+    - a nested or sparse tensor, or a subclass such as DTensor
+    - a dtype other than float64, float32, bfloat16 and float16, or float64 mixed with another
+    - `eps` as a tensor
+
     Args:
-        input: [..., *normalized_shape]. The result has the same shape and dtype.
-        weight: [*normalized_shape]. float32, bfloat16 and float16 may be mixed.
+        input: `[..., *normalized_shape]`. The result is contiguous, with the same shape and dtype.
+        normalized_shape: the trailing sizes that the mean is taken over.
+        weight: `[*normalized_shape]`. float32, bfloat16 and float16 may be mixed with the input's dtype.
         eps: by default the machine epsilon of float32, or of float64 for a float64 input.
     """
     _check_shapes(input, normalized_shape, weight)

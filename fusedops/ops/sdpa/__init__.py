@@ -29,14 +29,35 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`dropout(softmax(scale * query @ key.mT + attn_mask)) @ value`, with neither factor of that ever in memory.
+    """`dropout(softmax(scale * query @ key.mT + attn_mask)) @ value`, without the attention matrix in memory.
+
+    Training keeps the inputs, the result and two numbers for each query, and with dropout one bit for each score. A
+    query that sees no key gets zeros and finite gradients, as in torch.
+
+    Keys that are hidden from a whole block of queries, by `is_causal`, False or `-inf`, are not read. So a NaN in such
+    a key or value does not reach those queries, where in torch it may. With `is_causal`, no key reaches the result of
+    an earlier query.
+
+    These calls fall back to torch's function:
+
+    - a call too small to gain
+    - tensors that are not on the CPU, are empty, nested or sparse, or are of a subclass such as DTensor
+    - a mask together with `is_causal`, or a mask of one dimension
+    - leading dimensions that broadcast between the query, key and value, or more than 8 of them
+    - a key and a value with different numbers of heads
+    - any invalid call, so that the error is torch's
 
     Args:
-        query: [..., H, L, E]. The result is [..., H, L, V].
-        key, value: [..., G, S, E] and [..., G, S, V]. G is H or 1, or with `enable_gqa` any divisor of H.
-        attn_mask: broadcasts to [..., H, L, S]. It is added if floating-point; if boolean, True keeps a key.
+        query: `[..., H, L, E]`, with any strides. The result is `[..., H, L, V]`. It and the gradients are laid out
+            like the inputs, so views of one projection need no copy.
+        key, value: `[..., G, S, E]` and `[..., G, S, V]`. G is H or 1. Shared heads are not repeated in memory.
+        attn_mask: broadcasts to `[..., H, L, S]`, and is never expanded. In a boolean mask, True keeps a key. A
+            floating-point one is added, and can get a gradient. Autocast casts it, as in torch, so float32's lowest
+            number becomes `-inf`.
+        dropout_p: the rate at which attention weights are dropped.
         is_causal: query i sees keys 0 to i.
-        scale: by default 1 / sqrt(E).
+        scale: by default `1 / sqrt(E)`.
+        enable_gqa: lets G be any divisor of H.
     """
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     if not is_small_attention(query, key, value, dropout_p):

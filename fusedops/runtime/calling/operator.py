@@ -40,17 +40,30 @@ _by_revision: dict[str, "LoadedOperator"] = {}
 
 
 class OpFunction(Protocol):
-    """A bound method, with four attributes. help() and Dynamo treat it as a function, and pickle asks its object."""
+    """An op as you call it, such as `ops.swish`. It takes the inputs and then the attributes, by position or by name.
+
+    `help(op)` shows its signature, and it can be pickled. The three setters work as decorators.
+
+    Attributes:
+        meta: the parsed declaration.
+    """
 
     meta: OpMeta
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    def set_grad(self, rule: F) -> F: ...
+    def set_grad(self, rule: F) -> F:
+        """Gives the op a backward in torch ops.
 
-    def set_formula(self, function: F) -> F: ...
+        `rule` takes, by name, any of the inputs, outputs and attributes, `grad_<output>` and `needs`. It returns a
+        gradient or None for each floating-point or complex input.
+        """
 
-    def set_infer(self, function: F) -> F: ...
+    def set_formula(self, function: F) -> F:
+        """Gives the op its forward in plain torch ops. `function` is called with every input and attribute by name."""
+
+    def set_infer(self, function: F) -> F:
+        """Gives the op a function from its arguments to empty outputs, from which tracing takes their shapes."""
 
 
 class LoadedOperator:
