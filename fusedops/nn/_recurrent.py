@@ -40,7 +40,7 @@ class RecurrentLayer(nn.RNNBase):
         weights, packed = self._weights(), batch_sizes is not None
         single = len(self._STATE_NAMES) == 1
         states = (hx,) if single and hx is not None else hx
-        # For a cell that torch lacks, the operator has the last word.
+        # A cell that torch lacks has no fallback, so its operator runs, or raises.
         if self._has_stock_cell() and (
             obstacle := outcomes.as_in_first_run(self, RecurrentLayer._call_obstacle, x, states, weights)
         ):
@@ -62,7 +62,7 @@ class RecurrentLayer(nn.RNNBase):
         return self._STOCK.__name__
 
     def _obstacle(self) -> str | None:
-        # The parameters, since to read a parametrized weight is to run someone's code.
+        # Not the weights by name, since reading a parametrized one would run the user's code.
         weights: list[Any] = list(self.parameters())
         if not (self._has_stock_cell() and weights):
             return None

@@ -97,7 +97,7 @@ def _find_blocks(module: nn.Module, proofs: dict[tuple[type, str], tuple[Proof, 
 
 
 def _set_heads(model: nn.Module, heads: list[str]) -> None:
-    """Each module above a head may be the outermost one that is called."""
+    """Tells every module above a head where it is, since any of them may be the one that the user calls."""
     for path, module in model.named_modules():
         if PATCH in vars(module):
             prefix = f"{path}." if path else ""
@@ -106,7 +106,10 @@ def _set_heads(model: nn.Module, heads: list[str]) -> None:
 
 
 def _set_idle_entries(model: nn.Module) -> None:
-    """With wide weights, a small input still gains in training, and in a feed-forward, which reads them faster."""
+    """Picks the entries that skip fusedops on a small input.
+
+    With narrow weights, all do. With wide ones, a small input still gains in training, and in a feed-forward.
+    """
     patches = {module: vars(module)[PATCH] for module in model.modules() if PATCH in vars(module)}
     trains_without_logits = any(each.head is not None for each in patches.values())
     for module, each in patches.items():

@@ -1,4 +1,4 @@
-"""A method that is skipped for a fused operator, whenever a proof holds that it would compute the same."""
+"""A block is a method that a fused operator replaces, for as long as a proof shows that both compute the same."""
 
 import contextlib
 import inspect
@@ -32,12 +32,12 @@ UNREMARKABLE = (TOO_SMALL, _OTHER_ARGUMENTS, _PERMUTED, _NOT_RECORDED)  # these 
 
 @dataclass(frozen=True)
 class Proof:
-    """That the method is `pattern`, or why it is none, for as long as `facts` hold."""
+    """The pattern that a method matches, or else the `refusal` that says why none. It is valid while `facts` hold."""
 
     facts: Facts
     pattern: feedforward.FeedForward | norm.RMSNorm | None
     refusal: str | None
-    dtypes: tuple[Any, ...] | None = None  # None: any
+    dtypes: tuple[Any, ...] | None = None  # the `Dtypes` of the calls for which it holds, or None for all
     tensor_dtypes: tuple[tuple[int, torch.dtype], ...] = ()
     resembles_block: bool = False
 
@@ -82,7 +82,7 @@ def prove(module: nn.Module, method: str, dtypes: Dtypes) -> Proof:
 
 
 def _resemble_feedforward(layers: set[Any]) -> bool:
-    """Only decides whether a method that is no block gets a reason in the report, and is tried again later."""
+    """A guess from the widths. A refused method that looks like a feed-forward is reported, and tried again later."""
     widths = [
         [vars(x).get(a) or vars(x).get(b, 0) for a, b in (("in_features", "nx"), ("out_features", "nf"))]
         for x in layers
@@ -103,9 +103,9 @@ def unary_methods(cls: type) -> Iterator[str]:
 
 
 class ProvedBlock:
-    """One method of one module."""
+    """One method of one module, with the proofs that have been made for it, newest first."""
 
-    hides_calls = True
+    hides_calls = True  # the torch calls that `run` makes may bypass our function mode
 
     def __init__(self, method: str, proofs: tuple[Proof, ...] = ()) -> None:
         self.method, self.proofs = method, proofs
@@ -122,7 +122,7 @@ class ProvedBlock:
         return ProvedBlock(self.method, self.proofs)
 
     def prepare(self, module: nn.Module) -> Proof | None:
-        """The proof for the module at rest. Dynamo can make none, so this makes one for the other mode as well."""
+        """Proves the method before any call, for both training and eval, since no proof can be made under Dynamo."""
         dtypes, before = _resting_dtypes(module), self.proofs
         proof, values = self._proof(module, dtypes)
         if self.proofs is not before and any(fact.name == "training" for fact in self.proofs[0].facts.own):
@@ -131,7 +131,7 @@ class ProvedBlock:
         return proof
 
     def obstacle(self, module: nn.Module) -> str | None:
-        """What stands in the way of every call."""
+        """Why the block cannot run fused whatever its input, or None."""
         proof, values = self._proof(module, _resting_dtypes(module))
         if proof is None or proof.pattern is None:
             return _NOT_RECORDED if proof is None else proof.refusal
@@ -195,7 +195,7 @@ def _weights_obstacle(indices: tuple[int, ...], values: list[Any], in_call: bool
 
 
 def _is_in_order(x: Tensor) -> bool:
-    """As a slice of a contiguous tensor is. Whatever torch computes from it is contiguous."""
+    """Whether the strides decrease, as in a slice of a contiguous tensor. torch's results are then contiguous."""
     strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
     return all(outer > inner for outer, inner in itertools.pairwise([*strides, 0]))
 
@@ -205,7 +205,7 @@ def _input_name(module: nn.Module, method: str) -> str:
 
 
 def _resting_dtypes(module: nn.Module) -> Dtypes:
-    """With the likely dtype of its input."""
+    """A guess for use outside a call: an input in the parameters' dtype, and no autocast."""
     dtypes = (parameter.dtype for parameter in module.parameters())
     return Dtypes(
         next((each for each in dtypes if each.is_floating_point and each.itemsize > 1), torch.float32), None, False

@@ -39,7 +39,7 @@ _BARE_SELF = Chain(SELF, (), True)
 class Code:
     chains: tuple[Chain, ...]
     attributes: frozenset[str]  # those of anything else, such as a local variable or a result
-    compares: bool  # anything but with None
+    compares: bool  # whether it has a comparison, other than with None
     refusal: str | None
 
 

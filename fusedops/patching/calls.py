@@ -1,4 +1,8 @@
-"""The calls of torch that a scope answers. An answer gives torch's result, or else the reason why torch must run."""
+"""The torch functions that our mode sends to our kernels, listed in `ANSWERS`.
+
+Each handler takes torch's arguments and returns torch's result. To fall back to torch it returns the reason as a
+string, or NotImplemented.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,14 +24,14 @@ PRODUCT = "matrix product"
 MULTI_HEAD_ATTENTION = "multi_head_attention_forward"
 
 _NO_KERNEL = "there is no kernel for these arguments"
-_NOTHING_TO_SAY = ""  # for a call that had nothing to gain
+_NOTHING_TO_SAY = ""  # falls back to torch, and leaves the call out of the report
 _MATH_BACKEND = 0
 torch_linear = native_function("linear")
 _MATMULS = native_function("matmul"), TensorBase.matmul, TensorBase.__matmul__
 
 
 def answer(module: nn.Module | None, key: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The result of `function`, from our kernel if there is one. `module` gets the credit in the report."""
+    """The result of `function`, from our kernel if there is one. The report lists the call under `module`."""
     kind, ours = ANSWERS[key]
     out = ours(*args, **kwargs)
     obstacle = out if isinstance(out, str) else _NO_KERNEL if out is NotImplemented else None
@@ -98,7 +102,7 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = 
         return NotImplemented
     if obstacle := TOO_SMALL if limits.is_small_norm(input) else _unavailable("rms_norm", input):
         return obstacle
-    # The caller may go on to change an input that torch's code does not save.
+    # Our op saves its input. Where torch's would not, the caller may later change it in place, so save a copy.
     is_saved = torch.is_grad_enabled() and (input.requires_grad or (weight is not None and weight.requires_grad))
     must_copy = is_saved and (input.itemsize == 2 or not input.requires_grad)
     return rms_norm.rms_norm(input.clone() if must_copy else input, normalized_shape, weight, eps)
@@ -112,7 +116,7 @@ def layer_gains(layer: nn.Module, x: Tensor) -> bool:
 
 
 def _product(ours: Callable[..., Any], left: int, axis: int) -> Callable[..., Any]:
-    """The factors are the arguments from `left` on, and the result's columns lie along `axis` of the second."""
+    """A handler for `args[left] @ args[left + 1]`. The second factor's size along `axis` is the result's width."""
 
     def multiply(*args: Any, **kwargs: Any) -> Any:
         if len(args) < left + 2 or "out" in kwargs:

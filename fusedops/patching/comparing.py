@@ -122,7 +122,7 @@ def compare(
 
 @contextlib.contextmanager
 def _left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """A copy still runs the model's own child, if it reaches that through a lambda or another closure."""
+    """Restores gradients and buffers. A deep copy still runs the original's child, if it calls that from a closure."""
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
     buffers = {buffer: buffer.clone() for buffer in model.buffers()}
     try:
@@ -168,7 +168,7 @@ def _outcome(run: Any, copied: nn.Module, model: nn.Module, device: torch.device
 def _outcomes(
     model: nn.Module, models: dict[str, nn.Module], steps: dict[str, Any], device: torch.device
 ) -> tuple[dict[str, _Tensors], bool]:
-    """For each kind. Only on the CPU do the two draw the same dropout masks."""
+    """Each model's tensors, and whether eval mode was needed: only on the CPU do both draw the same dropout masks."""
     stock, is_random = _outcome(steps["stock"], models["stock"], model, device)
     in_eval_mode = is_random and device.type != "cpu" and any(module.training for module in models["stock"].modules())
     with contextlib.ExitStack() as modes:
@@ -190,7 +190,7 @@ def _differences(got: _Tensors, expected: _Tensors) -> dict[str, float]:
 def _errors(
     model: nn.Module, step: Any, device: torch.device, tensors: dict[str, _Tensors], in_eval_mode: bool
 ) -> dict[str, dict[str, float]]:
-    """Against the stock model in float64. Empty if it is that already, or cannot run so."""
+    """Each model's distance from the stock one in float64. Empty if the model is float64, or fails to run in it."""
     if all(parameter.dtype == torch.float64 for parameter in model.parameters()):
         return {}
     try:

@@ -29,7 +29,7 @@ _torch_attention, _torch_layer_norm = native_function("scaled_dot_product_attent
 
 
 def may_take_fast_path(module: Any, args: Any, kwargs: Any) -> bool:
-    """For torch's encoder, its layer, or `MultiheadAttention`. It errs towards True."""
+    """For torch's encoder, its layer, or `MultiheadAttention`. In doubt, the answer is True."""
     first = module.layers[0] if isinstance(module, nn.TransformerEncoder) and len(module.layers) else module
     attention = first if isinstance(first, nn.MultiheadAttention) else getattr(first, "self_attn", None)
     if first.training or not getattr(attention, "batch_first", False):

@@ -1,7 +1,9 @@
-"""An entry is a bound method on the instance. It runs the class's method of that name, inside a scope.
+"""An entry is the wrapper that `patch` puts on a module instance, under the name of `forward` or of another method.
 
-It holds its module weakly, so a patched model is freed as promptly as a stock one. A copy of the instance's dictionary
-would still lead to the first module, so every way of copying a module binds the copy's entries anew.
+It runs that method as a fused block, or else calls the class's own method inside our function mode (see scope.py).
+
+An entry holds its module weakly, so a patched model is freed as promptly as a stock one. Entries in a copied `__dict__`
+would still point at the first module, so every way of copying a module gives the copy new ones.
 
 Pickles name `Handle`, `Patch`, `_new_copy`, the functions in `_instance_methods`, and the classes of the blocks.
 """
@@ -31,7 +33,7 @@ _MODULE_GLOBALS = vars(torch.nn.modules.module)
 
 
 class Handle:
-    """What an entry is bound to, in place of its module."""
+    """A weak reference to a module. Entries are bound to this and not to the module, which would make a cycle."""
 
     def __init__(self, module: nn.Module) -> None:
         self.reference = weakref.ref(module)
@@ -62,9 +64,9 @@ class Patch:
     displaced: dict[str, Any] = field(default_factory=dict)  # what the instance had under an entry's name
     blocks: dict[str, Any] = field(default_factory=dict)  # by the name of the method
     head: str | None = None  # under keep_logits=False, the path of the layer that makes the logits
-    # The entries that have nothing to gain on a small input: in inference, and in training.
+    # The names of the entries that go straight to their method on a small input: in inference, and in training.
     idle_when_small: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
-    witnesses: tuple[str, ...] = ()  # the paths of one patched descendant of each class
+    witnesses: tuple[str, ...] = ()  # one patched descendant of each class, by path, for `_restore_lost_entries`
     is_on: bool = True  # False once unpatched, if someone's wrapper still holds an entry
 
 
@@ -86,7 +88,7 @@ def _make_entry(cls: Any, name: str) -> Any:
         if not is_compiled and not dynamo_frame_hook():
             if patch.witnesses:
                 _restore_lost_entries(module, patch)
-            # On a small input, a model's time goes to its calls and not to their sums, and each of ours adds to that.
+            # On a small input, Python's overhead outweighs the arithmetic, so add as little to it as possible.
             if name in patch.idle_when_small[is_grad_enabled()] and not (count_function_modes() or is_jit_tracing()):
                 x = args[0] if args else kwargs.get("hidden_states")
                 is_small = type(x) is Tensor and x.numel() < NEVER_WATCHED[x.is_floating_point()]
@@ -103,7 +105,7 @@ def _make_entry(cls: Any, name: str) -> Any:
         with graphs.scope_for(module, patch) if is_compiled else contextlib.nullcontext():
             return method(*bound, *args, **kwargs)
 
-    entry.__code__ = entry.__code__.replace()
+    entry.__code__ = entry.__code__.replace()  # a copy, for this class alone
     functools.update_wrapper(entry, getattr(cls, name), updated=())
     entry.__name__ = name
     with contextlib.suppress(ValueError):
@@ -119,7 +121,7 @@ def _run_eagerly(module: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 
 def _copy_or_same(handle: Any, module: Any, called: Any) -> Any:
-    """The module that torch is calling, if that was made by copying the dictionary of `module`."""
+    """`called`, with new entries, if it was made by copying the `__dict__` of `module`. Otherwise `module`."""
     patch = None if called is None else called.__dict__.get(PATCH)
     return _rebound(called) if patch is not None and patch.handle is handle else module
 
@@ -137,7 +139,7 @@ def _restore_lost_entries(module: nn.Module, patch: Patch) -> None:
 
 
 def can_have_entries(module: nn.Module) -> bool:
-    """Not if its class copies itself in a way of its own, as a scripted or a compiled module's does."""
+    """False for a class with its own way of copying, such as a scripted or compiled module: copies get no entries."""
     cls: Any = type(module)
     copies_itself = cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__
     if copies_itself or hasattr(cls, "__copy__") or isinstance(module, torch.jit.ScriptModule):
@@ -239,7 +241,7 @@ def _reopen(module: nn.Module) -> None:
 
 
 def _is_whole(module: nn.Module) -> bool:
-    """A child that refers to its parent may still be empty. The parent's proofs are then made at its first call."""
+    """Whether unpickling has filled every child. With a cycle it may not have, and proofs wait for the first call."""
     return "_modules" in vars(module) and all(each is None or _is_whole(each) for each in module._modules.values())
 
 

@@ -31,7 +31,7 @@ _CLASSES = (
 
 
 def register_if_known(cls: type) -> None:
-    """They are known by name, so that none of their libraries has to be imported."""
+    """The classes are known by name, so that none of their libraries has to be imported."""
     for base in cls.__mro__:
         if f"{base.__module__}.{base.__qualname__}" in _CLASSES and registration_of(base) is None:
             register_block(base, _fused, example=_example)

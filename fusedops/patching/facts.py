@@ -1,4 +1,4 @@
-"""What a method read when it was proved. All of it is read again before each fused call, by torch.compile too."""
+"""A block's guards: the values that its proof relied on. They are checked before each fused call, compiled or not."""
 
 from dataclasses import dataclass
 from types import MethodType
@@ -16,7 +16,7 @@ EQUAL, SAME, CLASS, TENSOR, MODULE, BOUND, METHOD, CHILDREN = range(8)
 
 
 class Fact(NamedTuple):
-    """An attribute of the module, whose index is 0, or of the value of an earlier fact, which count from 1."""
+    """That attribute `name` of `owner` passes `test`. Owner 0 is the module, and owner i the value of the i-th fact."""
 
     owner: int
     name: str
@@ -42,7 +42,7 @@ def read(owner: Any, name: str) -> Any:
 
 @dataclass(frozen=True)
 class Facts:
-    """They refer to no module and no tensor, so the layers of a model share them."""
+    """All the facts of one proof. They hold no module and no tensor, so the layers of a model can share them."""
 
     cls: type
     own: tuple[Fact, ...]
@@ -86,7 +86,7 @@ class Facts:
         return values
 
     def values(self, module: nn.Module) -> list[Any]:
-        """The same, unchecked."""
+        """What `values_if_true` returns, without checking the facts."""
         values: list[Any] = [module]
         for owner, name, test, _ in self.own:
             values.append(None if test >= METHOD else read(values[owner], name))

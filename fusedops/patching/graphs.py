@@ -1,4 +1,4 @@
-"""What an entry does while Dynamo traces it. Dynamo guards the graph on all that it sees us read."""
+"""What an entry does while Dynamo traces it. Dynamo turns every value that we read into a guard of the graph."""
 
 import contextlib
 from typing import Any
@@ -22,7 +22,7 @@ _KEYS = {function: key for function, key in _KEYS.items() if is_torchs(function)
 
 
 class GraphScope(TorchFunctionMode):
-    """Between two graphs it answers nothing, since checkpointing may run that code again without it."""
+    """The mode for compiled code. It answers no call during a graph break, which checkpointing may rerun without it."""
 
     def __init__(self, is_inside_node: bool = False) -> None:
         self.is_inside_node = is_inside_node
@@ -47,14 +47,14 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
 
 @traced_as_constant
 def _allow_attention_in_graph() -> bool:
-    """Not at import, which would then take seconds to import Dynamo."""
+    """This is done on first use, because it imports Dynamo, which takes seconds."""
     torch.compiler.allow_in_graph(_multi_head_attention)
     return scope.redispatch is not None
 
 
 @traced_as_constant
 def _is_exporting() -> bool:
-    """Asked outside Dynamo, which in torch 2.11 takes it to be always true."""
+    """Evaluated outside Dynamo, since torch 2.11's Dynamo traces `is_exporting()` as always True."""
     return torch.compiler.is_exporting()
 
 

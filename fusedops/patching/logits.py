@@ -46,7 +46,7 @@ running = _Running()
 
 
 def can_begin(model: nn.Module) -> bool:
-    """Not where checkpointing will run the call again, or is doing so, and not for a tracer or a transform."""
+    """Whether this call may defer its logits: in training, outside checkpointing, tracers and transforms."""
     if running.step is not None or not (model.training and torch.is_grad_enabled()) or torch.compiler.is_compiling():
         return False
     return not (outcomes.is_checkpointing() or is_in_backward() or transforms_active() or wants_stock_code(True))

@@ -49,5 +49,5 @@ def really_called(function: Any) -> Any:
 
 @functools.cache
 def _function_of(code: types.CodeType) -> Any:
-    """A frame does not name its function."""
+    """A frame holds only the code object, so search for the function that owns it."""
     return next(each for each in gc.get_referrers(code) if type(each) is types.FunctionType)

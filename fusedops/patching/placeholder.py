@@ -60,7 +60,7 @@ class Product:
             raise RuntimeError("keep_logits=False: the head's weight was changed in place before its logits were used")
 
     def compute_all(self, needed_for: str | None) -> None:
-        """Every placeholder in turn, before anything can write to one of them."""
+        """Computes all live placeholders at once, so that a later write to one cannot change another."""
         alive = [each for reference in self.placeholders if (each := reference()) is not None]
         if self.is_computed or not alive:
             return
@@ -157,7 +157,7 @@ class Placeholder(Tensor):
         return loss if widens else loss.to(self.dtype)
 
     def _derived(self, function: Any, args: Any, kwargs: Any) -> "Placeholder | None":
-        """For `function(self, *args, **kwargs)`, if that can be had by changing the head's input."""
+        """A placeholder for `function(self, *args, **kwargs)`, if changing the head's input gives the same result."""
         hidden, bias, dtype, name = self._hidden, self._bias, self.dtype, function.__name__
         if name in ("mul", "div", "__truediv__") and not kwargs and len(args) == 1 and type(args[0]) in (int, float):
             hidden, bias = function(hidden, *args), None if bias is None else function(bias, *args)

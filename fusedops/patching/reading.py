@@ -32,7 +32,7 @@ _OPERATORS = ("__add__", "__radd__", "__iadd__", "__sub__", "__mul__", "__rmul__
 
 class _Reached(NamedTuple):
     value: Any
-    place: int | None  # among the values of the facts; None if it does not belong to the module
+    place: int | None  # its index in `Reading.values`; None if it does not belong to the module
     path: str
 
 
@@ -43,14 +43,15 @@ def is_constant(value: Any) -> bool:
 
 
 def is_linear_layer(module: nn.Module) -> bool:
-    """Or a wrapper of one. It only decides which refusals are worth a report."""
+    """A guess, which includes wrappers such as LoRA's, and transformers' Conv1D. It shapes the report's reasons."""
     return "in_features" in vars(module) or "nf" in vars(module)
 
 
 class Reading:
-    """Of `module`'s method, and all that it can reach.
+    """Walks `module`'s method and all that it can reach. The results are `facts`, their `values`, and any `refusal`.
 
-    A registered block's proof is its trial. Its reading is not `strict`, and only finds when to try it again.
+    A registered block is checked by a trial instead. Its reading is not `strict`: it refuses little, and its facts say
+    when the trial must be repeated.
     """
 
     def __init__(self, module: nn.Module, method: str, strict: bool = True) -> None:
@@ -216,7 +217,7 @@ class Reading:
 
     def _add_method(self, owner: _Reached, name: str) -> None:
         method = self._static(type(owner.value), name)
-        # The method that is being proved stands behind its entry, and a child's `forward` is part of the child's fact.
+        # Two methods need no fact here: the one being proved, and a child's `forward`, which the child's fact covers.
         if self._seen and (name != "forward" or owner.place == 0):
             replaced = is_replaced(owner.value, name)
             self._note(owner, name, facts.METHOD, replaced)
@@ -289,7 +290,7 @@ class Reading:
             self._add_everything(child)
 
     def _check_used_attributes(self) -> None:
-        """They were taken for a tensor's, which a function mode sees."""
+        """Attributes of local values were assumed to be torch's own tensor methods. Refuses where that may be false."""
         for name in sorted({*self._used_attributes, *_OPERATORS}):
             if callable(method := vars(Tensor).get(name)):
                 self._check_unwrapped(f"Tensor.{name}", method)
@@ -300,7 +301,7 @@ class Reading:
 
 
 def _is_plain_member(value: Any) -> bool:
-    """Of an enum whose class defines no operator, such as `__call__`."""
+    """Whether it is a member of an enum whose class defines no operator, such as `__call__`."""
     if not isinstance(value, enum.Enum):
         return False
     methods = (each for base in type(value).__mro__ for name, each in vars(base).items() if name.startswith("__"))

@@ -41,7 +41,7 @@ class Recording:
 
 
 def in_new_thread(function: Callable[[], T]) -> T:
-    """Which has none of the caller's autocast, grad mode, checkpointing, transforms or modes."""
+    """Calls it on a new thread, away from the caller's autocast, grad mode, checkpointing, transforms and modes."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
 
@@ -166,7 +166,7 @@ def _operand(value: Any) -> Expression | float:
 
 
 def _index(tensor: Expression | None) -> int | None:
-    """Of the module's own tensor, among the values of the facts."""
+    """Where this parameter stands among the values of the facts."""
     if tensor is not None and not tensor.as_atom("parameter"):
         raise Unrecognised("it computes a weight")
     return None if tensor is None else next(tensor.atoms()).detail  # type: ignore[return-value]

@@ -24,8 +24,8 @@ _GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 
 
 def layer_obstacle(layer: Any) -> str | None:
-    """What stands in the way of every call of one of torch's layers."""
-    # The parameters, since to read a parametrized weight is to run someone's code.
+    """Why this layer of torch's cannot run on our kernels whatever its input, or None."""
+    # Not the weights by name, since reading a parametrized one would run the user's code.
     weights: list[nn.Parameter] = list(layer.parameters())
     if kind := next(filter(None, (unusual_weight(weight, in_call=False) for weight in weights)), None):
         return f"it holds {kind}"
@@ -68,8 +68,8 @@ def _answer(operator: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any
     if obstacle := device_obstacle(operator, x, x.dtype, patched=True, load=True):
         return obstacle
 
-    # The operators save their inputs and their output. The caller may go on to change those, since torch's code
-    # mostly saves copies.
+    # Our operators save their inputs and output, where torch mostly saves copies. The caller may rely on that and
+    # change them in place, so we copy them too.
     is_saved = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *states, *flat))
     steps, *states = (
         tensor.to(lower or tensor.dtype, memory_format=torch.contiguous_format, copy=is_saved)
@@ -97,7 +97,7 @@ def _tensors_obstacle(x: Tensor, states: Sequence[Tensor], weights: Sequence[Ten
 
 
 def _fit(operator: str, x: Tensor, sizes: Any, states: Any, weights: Any, each: int, directions: int) -> bool:
-    """torch has its own errors for the calls that do not."""
+    """Whether the shapes agree, with `each` weights for a direction. If not, torch runs, and raises its own error."""
     if each < 2 or len(weights) != each * directions or len(states) != 1 + (operator == "lstm") or x.numel() == 0:
         return False
     if x.dim() != (3 if sizes is None else 2) or any(state.dim() != 3 or len(state) != directions for state in states):

@@ -68,7 +68,7 @@ def report_on(model: nn.Module, wants_head: bool) -> PatchReport:
 
 
 def _obstacles(module: Any, patch: Any) -> list[str | None]:
-    """For each block of the module."""
+    """For each block of the module: why it cannot run fused, or None."""
     if any(base.__module__.startswith("fusedops.nn.") for base in type(module).__mro__):
         return [module._obstacle()]
     if patch is not None and isinstance(module, nn.RNNBase):

@@ -1,4 +1,7 @@
-"""Runs a method of a patched module in eager mode: as a fused block, or inside the function mode that answers calls."""
+"""Runs a method of a patched module in eager mode: as a fused block, or else inside a `Scope`.
+
+A scope is our TorchFunctionMode. To "answer" a call to torch is to compute its result on our kernels (see calls.py).
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -27,7 +30,7 @@ from fusedops.policy import limits, outcomes
 from fusedops.policy.outcomes import Declined
 from fusedops.policy.tools import tool_obstacle, wants_stock_code
 
-# A module's role says when the mode is worth its cost there.
+# A module's role is its kind, from which `_device_to_watch` decides whether to enter the mode.
 GENERAL, LINEAR, RECURRENT, LOSS, FAST_PATH = "general", "linear", "recurrent", "loss", "fast path"
 
 _FUNCTIONAL = vars(F)
@@ -49,8 +52,9 @@ def role_of(module: nn.Module) -> str:
 class Scope(TorchFunctionMode):
     """Answers the calls that have a kernel, and passes on the rest.
 
-    It answers only under the saved-tensor hooks that it began under. Others may be those of a checkpointed function,
-    whose second run is outside this scope and must save the same tensors. A patched module there opens its own scope.
+    It answers only while the saved-tensor hooks are those that it started with. New hooks may mean a checkpointed
+    function, which will run again outside this scope and must save the same tensors. Patched modules inside that
+    function open their own scopes, in both runs.
     """
 
     def __init__(self, module: nn.Module, is_on_cpu: bool) -> None:
@@ -102,7 +106,7 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
         outcomes.note_block(module, None)
         return out
     obstacle, out = out.reason, _run_method(module, patch, outer, method, args, kwargs)
-    if isinstance(out, torch.fx.Proxy):  # no call has run
+    if isinstance(out, torch.fx.Proxy):  # torch.fx only traced the method, so there is nothing to report
         return out
     if block.is_worth_a_warning(obstacle):
         outcomes.note_unfused(module, obstacle, block.obstacle)
@@ -112,7 +116,7 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
 
 
 def _is_only_a_call_of_linear(method: Any) -> bool:
-    """In inference outside any mode, which would take longer to enter than a decoding step's product takes."""
+    """Whether a plain `nn.Linear` in inference can skip the mode, which costs more than a decoding step's product."""
     is_stock = getattr(method.func, "__code__", None) is _LINEAR_CODE and F.linear is calls.torch_linear
     if not is_stock or torch.is_grad_enabled() or count_function_modes():
         return False
@@ -158,7 +162,10 @@ def _in_scope(module: nn.Module, patch: Any, outer: Scope | None, method: Any, a
 
 
 def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> str | None:
-    """Where the input is, "cpu" or "other", if this call can gain from the mode. FAST_PATH keeps the mode away."""
+    """Whether to enter the mode: "cpu" or "other", by the input's device, or None if the call cannot gain from it.
+
+    FAST_PATH means that no function mode may be active, since torch would then refuse its own fast path.
+    """
     if patch.role == FAST_PATH and encoder.may_take_fast_path(module, args, kwargs):
         return FAST_PATH
     x = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(args, kwargs)
@@ -168,7 +175,7 @@ def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> s
         return None
     if x is None or patch.role in (RECURRENT, LOSS) or logits.running.step is not None:
         gains = True
-    elif not x.is_cpu:  # where only the loss is ours
+    elif not x.is_cpu:  # on a GPU only the loss gains, and only a module that is given tokens leads to one
         gains = not x.is_floating_point() and torch.is_grad_enabled()
     elif patch.role == LINEAR:
         gains = calls.layer_gains(module, x)

@@ -25,7 +25,7 @@ class _DeclinedExample(Exception):
 
 
 def disagreement(module: nn.Module, fused: Callable[..., Any], example: Callable[[Any], Any]) -> str | None:
-    """In both modes, and on the module's own device, so that no other's kernels are built for it."""
+    """How the two differ, in training or in eval, or None. It runs on the module's device, and builds for no other."""
     device = next((weight.device for weight in module.parameters() if has_address(weight)), torch.device("cpu"))
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

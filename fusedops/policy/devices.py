@@ -31,7 +31,7 @@ def dropout_obstacle(x: Tensor, patched: bool) -> str | None:
 def device_obstacle(operator: str | None, x: Tensor, dtype: torch.dtype, *, patched: bool, load: bool) -> str | None:
     """Why `operator` cannot run in `dtype` on the device of `x`. Only with `load` is anything compiled to find out.
 
-    None is for any operator, and leaves its build out of account.
+    With `operator=None`, only the device is judged, and not whether anything builds.
     """
     needs_kernels = (
         operator is not None and not x.is_meta and type(x).__name__ not in ("FakeTensor", "FunctionalTensor")

@@ -23,7 +23,7 @@ _MODULE_CALL = nn.Module.__call__
 
 
 def is_replaced(module: Any, method: str) -> bool:
-    """Whether the instance has something of its own under this name, which does other than the class's method."""
+    """Whether the instance overrides this method of its class. An entry of ours does not count."""
     own = module.__dict__.get(method)
     if own is None:
         return False
@@ -130,7 +130,7 @@ def global_hook_obstacle() -> str | None:
 
 
 def call_obstacle(x: Any) -> str | None:
-    """What stands in the way of one call, whose input is `x`."""
+    """Why a call with the input `x` cannot run fused, or None."""
     kind = unusual_tensor(x)
     return f"its input is {kind}" if kind else tool_obstacle()
 

@@ -31,26 +31,27 @@ LEAST = {
     "feedforward": 2**19,
     "gated_feedforward": 2**17,
     "encoder layer": 2**21,
-    # A function mode adds a microsecond to each of a module's calls. In elements of the input, times its width:
+    # To "watch" a module is to enter the function mode, which adds 1 µs to each call. The input's elements x its width:
     "watched": 2**24,
     "watched in training": 2**19,
     "watched tokens": 128,
 }
-_READING_KEYS = 4  # takes as long as this many queries
+_READING_KEYS = 4  # reading the keys takes as long as attending with this many queries
 _DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
 
-NEVER_WATCHED = LEAST["watched tokens"], 2**12  # elements of an input of integers, and of a floating-point one
+# An input with fewer elements is not worth entering the function mode for: one of integers, and a floating-point one.
+NEVER_WATCHED = LEAST["watched tokens"], 2**12
 NARROW_WEIGHT = 2**14  # elements; a module with no larger weight gains nothing on such an input, even in training
 OLDEST_PATCHED_GPU = 8.0
 WIDEST_PATCHED_RECURRENCE = 128
 
-# Multiply-adds from which a matrix product is ours, without and with gradients.
+# The fewest multiply-adds for which a matrix product runs on our kernels: without and with gradients.
 _LEAST_WITHOUT_INSTRUCTIONS = 2**18, 2**17  # for a half type that the CPU cannot multiply
 _LEAST_BESIDE_SLOW_BLAS = 2**18, 2**21  # for float32, where MKL leaves half of each AVX-512 vector empty
 _LEAST_FOR_ZERO_ROWS = 2**25  # from here on, a gradient without zero rows costs no more than torch's
 NARROWEST_LINEAR = 64
 _FEWEST_TRAINED_ROWS = 16  # fewer do not repay packing for the weight's gradient
-# Where torch's GEMM is as good as ours, we beat it on AMD's cores with few rows, or with a vocabulary's outputs.
+# On AMD without AVX-512, our GEMM beats MKL only up to this many rows, or from this many outputs (a vocabulary).
 _FEW_ROWS, _MANY_OUTPUTS = 256, 2**14
 _CACHED_CAST_ROWS = 4  # autocast casts a weight once for all of torch's calls, and we cast it for each
 
@@ -62,7 +63,7 @@ def fuses_small() -> bool:
 
 
 def _has_sizes(x: Any) -> bool:
-    """A graph gets the kernel at any size, or it would be tied to one side of the limit."""
+    """Whether the limits apply to `x`. A traced graph always gets the kernel, so that it serves every size."""
     return not is_compiling() and type(x) in (Tensor, Parameter) and x.is_cpu and not (x.is_nested or is_jit_tracing())
 
 
@@ -99,7 +100,7 @@ def _has_few_scores(query: Tensor, key: Tensor, value: Tensor, rate: Any) -> boo
 
 
 def _packs_keys_in_vain(query: Tensor, key: Tensor) -> bool:
-    """With few queries. Where heads are grouped or the dtype is a half type, torch's kernel copies more than ours."""
+    """Whether torch wins on few queries. It does not with grouped heads or half types, where it copies more than we."""
     return query.shape[-2] > _DECODING_QUERIES and query.itemsize > 2 and query.shape[:-2] == key.shape[:-2]
 
 

@@ -27,10 +27,10 @@ class Declined:
 class Outcomes:
     block_ran: bool = False
     obstacle: str | None = None  # why the block ran unfused in its last call
-    is_in_module: bool = False  # then the report can see for itself whether the obstacle is still there
+    is_in_module: bool = False  # whether the obstacle lay in the module, so the report can check it again
     has_warned: bool = False
     calls: dict[tuple[str, str | None], None] = field(default_factory=dict)  # an ordered set of (kind, obstacle)
-    logits: str | None = None  # what became of them in the last step
+    logits: str | None = None  # what became of the logits in the last step
 
 
 _outcomes: "weakref.WeakKeyDictionary[nn.Module, Outcomes]" = weakref.WeakKeyDictionary()
@@ -59,7 +59,7 @@ def note_call(module: nn.Module, kind: str, obstacle: str | None) -> None:
 def note_unfused(module: nn.Module, obstacle: str, own_obstacle: Callable[[Any], str | None]) -> None:
     """To be called once the original code has returned, so that a wrong call gives its error and no warning.
 
-    `own_obstacle` finds what stands in the way of every call of a module.
+    `own_obstacle(module)` says why the module cannot run fused whatever its input, or None.
     """
     if not is_dynamo_compiling() and of(module).obstacle != obstacle:
         note_block(module, obstacle)
@@ -98,7 +98,7 @@ def is_checkpointing() -> bool:
 
 
 def as_in_first_run(module: nn.Module, judge: Callable[..., T], *args: Any) -> T | str:
-    """`judge(module, *args)`, a verdict on whether to run fused, in which text is a reason not to.
+    """Returns `judge(module, *args)`, the verdict on whether to run fused. A string is a reason not to.
 
     The second run of non-reentrant checkpointing must save the same tensors as the first, even if a hook has come or
     gone between them. So it gets the first run's verdict.

@@ -26,7 +26,7 @@ def tool_obstacle() -> str | None:
     if forward_mode_active():
         return "the kernels have no forward-mode derivative"
     if not is_dynamo_compiling() and has_dispatch_modes():
-        # torch's counter and those modelled on it take an op that they do not know for free.
+        # torch's counter, and those modelled on it, count an unknown op as 0 FLOPs.
         for mode in dispatch_modes():
             if "Flop" in type(mode).__name__:
                 return "FLOPs are being counted"

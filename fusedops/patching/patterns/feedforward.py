@@ -79,7 +79,7 @@ def _projection(values: list[Any], layer: _Linear) -> Projection:
 
 
 def match(recording: Recording, values: list[Any]) -> FeedForward:
-    """From the outside in."""
+    """Peels the recorded expression from its result back to the input. Raises Unrecognised if it does not fit."""
     value, last_norm = recording.value.peel("layer_norm")
     inner = value.without(INPUT)
     add_residual = inner != value
@@ -124,7 +124,7 @@ def match(recording: Recording, values: list[Any]) -> FeedForward:
 
 
 def _activation(hidden: Expression) -> tuple[str, Expression, Expression | None]:
-    """Its name, its argument, and what it gates."""
+    """The activation's name, its argument, and what it gates."""
     projections = [atom(*each) for each in set(_projections(hidden))]
     for gate, *gated in permutations(projections) if len(projections) in (1, 2) else ():
         for name, activation in ACTIVATIONS.items():
@@ -158,7 +158,7 @@ def _check_shapes(
 
 
 def _result_dtype(recording: Recording, add_residual: bool, ends_in_norm: bool) -> torch.dtype:
-    """That of the operator's formula, which has no casts."""
+    """The dtype that the operator's formula gives, without any cast."""
     given, autocast, is_on_gpu = recording.dtypes
     if ends_in_norm and autocast and is_on_gpu:
         return torch.float32

@@ -17,7 +17,7 @@ def note(name: str, revision: str) -> None:
 
 
 def drop_if_stale(name: str, current_revision: str) -> None:
-    """Not under the lock for registration, which a thread that is compiling may be waiting for."""
+    """Do not hold the registration lock here: a thread that is compiling may be waiting for it."""
     if _seen[name] - {current_revision}:
         _seen.clear()
         drop_compiled_code()

@@ -24,7 +24,7 @@ _LIBRARIES = frozenset(
     ]
 )
 _READS_ELSEWHERE = frozenset(["open", "input", "eval", "exec", "globals", "vars", "__import__"])
-# The exceptions to that among NumPy's and torch's functions.
+# NumPy's and torch's functions that depend on more than their arguments.
 _READS_A_FILE = frozenset(["load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "from_file", "memmap"])
 # With one of these, code can reach a module's member by a name that it computes.
 _LOOKS_UP_NAMES = frozenset(["getattr", "attrgetter", "methodcaller", "__dict__", "__getattribute__"])
@@ -177,7 +177,7 @@ class _Walk:
                     self.visit(scope[name])
                 elif name in _READS_ELSEWHERE:
                     raise _UnreadableError
-            elif instruction.opname == "IMPORT_NAME":  # even of `math`, which after a dot is a module of the user's
+            elif instruction.opname == "IMPORT_NAME":  # any: `from .math import f` names a module of the user's
                 raise _UnreadableError
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):

@@ -67,7 +67,7 @@ class OpFunction(Protocol):
 
 
 class LoadedOperator:
-    """`build` names the kernels' code, as far as the schemas do not."""
+    """One build of an operator, with its rule and formula. `build` is a text that changes with the kernels' code."""
 
     def __init__(self, library_name: str, kernel: KernelOp, build: str) -> None:
         meta = self.meta = kernel.meta
@@ -76,7 +76,7 @@ class LoadedOperator:
         self.kernel = kernel
         self.origin: tuple[Path, str] | None = None  # a plugin's file, and its digest
         self.definition: list[Statement] = []  # if it is declared in Python
-        self.in_format_3: KernelOp | None = None  # a Scan with the dtypes that it had then, where those differ
+        self.in_format_3: KernelOp | None = None  # for stored programs: a Scan with plugin format 3's dtypes
         self._aliases: list[KernelOp] = []
         self.binder = Binder(meta)
         self.build = build

@@ -17,8 +17,8 @@ MOVED = {
     "fusedops.runtime.pickling": {"restore": "fusedops.runtime.loading.pickling:restore"},
 }
 
-# Stored programs name a built-in's ops by the digest of its manifest. A manifest whose ops have kept their schemas, and
-# their result for every call that they took before, keeps its released name: from its own digest to that one.
+# Stored programs name a built-in's ops by the digest of its manifest. A changed manifest may keep the released name if
+# its ops have the same schemas, and the same result for every call that was valid before. Today's digest: released one.
 WIDENED_MANIFESTS = {
     "546e9b5278b533d7": "779785bf7bd9d9c8",  # dropout
     "b63aa7dfa0b23ca7": "c284d41343d96a7a",  # feedforward
@@ -40,7 +40,7 @@ def new_patched_module(stock: type, *what_was_patched: Any) -> Any:
 
 
 def reopen_recurrent_layer(layer: Any, stock: type) -> None:
-    """They patched one of torch's recurrent layers by making it one of ours, with this mark."""
+    """0.1.0 and 0.2.0 patched one of torch's recurrent layers by making it one of ours, with this mark."""
     if vars(layer).pop("_fusedops_was_torch_gru", False):
         layer.__class__ = stock
         _patch_again(layer)
