@@ -19,6 +19,7 @@ from fusedops.patching import patch, recurrent, unpatch
 from fusedops.patching.originals import really_called
 from fusedops.patching.report import report_on, summary
 from fusedops.policy import outcomes
+from fusedops.runtime.calling.overlap import overlaps_itself
 from fusedops.testing._memory import MIB, peak_bytes
 from fusedops.testing._timing import median_ratio, take_turns
 
@@ -124,7 +125,8 @@ def compare(
 def _left_as_it_was(model: nn.Module) -> Iterator[None]:
     """Restores gradients and buffers. A deep copy still runs the original's child, if it calls that from a closure."""
     gradients = {parameter: parameter.grad for parameter in model.parameters()}
-    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
+    # A sparse or an expanded buffer cannot be copied into.
+    buffers = {x: x.clone() for x in model.buffers() if x.layout == torch.strided and not overlaps_itself(x)}
     try:
         for parameter in gradients:
             parameter.grad = None

@@ -101,3 +101,10 @@ def test_says_which_side_is_nearer_to_float64():
     assert result.errors["results"]["patched"] < 1e-5 < result.errors["results"]["stock"]
     assert "float64 patched is nearer in results" in str(result)
     assert all(0 < error < 1e-4 for error in result.errors["gradients"].values())
+
+
+def test_a_model_may_hold_an_expanded_buffer():
+    model = torch.nn.Linear(4, 4)
+    model.register_buffer("ones", torch.ones(1).expand(4))
+    result = fusedops.compare(model, lambda each: each(each.ones), rounds=1)
+    assert result.differences == {"results": 0.0}
