@@ -10,7 +10,7 @@ from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gate_attention import fused_gate_attention
 from fusedops.ops.gated_feedforward import fused_gated_feedforward
 from fusedops.ops.gru import gru
-from fusedops.patching import patch, unpatch
+from fusedops.patching import freeze, patch, unpatch
 from fusedops.patching.comparing import compare
 from fusedops.patching.registering import register_block
 from fusedops.runtime.calling.operator import OpFunction
@@ -29,6 +29,7 @@ __all__ = [
     "compare",
     "composite",
     "define",
+    "freeze",
     "fused_feedforward",
     "fused_gate_attention",
     "fused_gated_feedforward",

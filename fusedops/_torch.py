@@ -320,6 +320,32 @@ def nested_like(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return torch._nested_view_from_buffer(rows.flatten(), sizes, strides, offsets)
 
 
+# What a frozen weight needs.
+
+no_torch_function: Any = _C._disabled_torch_function_impl
+without_dispatch = _C._DisableTorchDispatch
+
+
+def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Runs torch's definition of `op` in terms of other operators. NotImplemented if it has none, or a CPU kernel."""
+    composite, has_kernel = _C.DispatchKey.CompositeImplicitAutograd, _C._dispatch_has_kernel_for_dispatch_key
+    if not _C._dispatch_has_kernel(op.name()) or not has_kernel(op.name(), composite) or has_kernel(op.name(), "CPU"):
+        return NotImplemented
+    return op._op_dk(composite, *args, **kwargs)
+
+
+def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def swap_tensors(one: torch.Tensor, other: torch.Tensor) -> None:
+    """As torch.utils.swap_tensors, which refuses a tensor that a graph, a view or a weak reference still holds."""
+    _C._swap_tensor_impl(one, other)
+    one.__class__, other.__class__ = other.__class__, one.__class__
+    one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+
+
 # What `patch` needs: the stack of function modes, checkpointing's regions, and the state of Dynamo.
 
 count_function_modes: Callable[[], int] = _C._len_torch_function_stack

@@ -56,6 +56,8 @@ def _race(options: Namespace) -> Iterator[Result]:
 
 def _sweep(options: Namespace) -> Iterator[Result]:
     for name, module in OPERATORS.items():
+        if module.random_shape is None:
+            continue
         for workload in sweep.sweep_workloads(name, module.random_shape, options.shapes, options.seed):
             for variant, threads in _variants(workload, options) if _is_picked(workload, options) else ():
                 variant = replace(variant, peers=[EAGER])

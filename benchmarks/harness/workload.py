@@ -4,7 +4,7 @@ An operator joins with a module `benchmarks/<operator>.py` that defines
 
     WORKLOADS: list[Workload]                   the named rows, with their targets
     GROWTH: list[tuple[Shape, Shape]]           a usual shape, and the same with one size ten times as large
-    random_shape(rng: random.Random) -> Shape   a realistic shape for the sweep
+    random_shape(rng: random.Random) -> Shape   a realistic shape for the sweep, which trains; or None
 """
 
 from collections.abc import Callable, Mapping, Sequence

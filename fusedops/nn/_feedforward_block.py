@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fusedops._torch import nested_like
 from fusedops.nn._feedforward_call import FeedForwardCall, Norm
+from fusedops.ops.packed.layers import Projection
 from fusedops.policy import outcomes
 from fusedops.policy.devices import device_obstacle, dropout_obstacle
 from fusedops.policy.guards import (
@@ -21,6 +22,7 @@ from fusedops.policy.guards import (
     definer,
     dtype_obstacle,
     global_hook_obstacle,
+    is_frozen,
     weight_and_bias,
     weights_obstacle,
 )
@@ -83,18 +85,25 @@ class FeedForwardBlock:
         outcomes.note_block(module, None)
         norm = parts[self.norm] if self.norm else None
         call = FeedForwardCall(
-            first=_in_by_out(parts[self.linear1]),
-            up=_in_by_out(parts[self.up]) if self.up else None,
-            last=_in_by_out(parts[self.linear2]),
+            first=_projection(parts[self.linear1]),
+            up=_projection(parts[self.up]) if self.up else None,
+            last=_projection(parts[self.linear2]),
             activation=_activation_name(parts[self.activation]),
             rates=self._rates(parts),
             norm=None if norm is None else Norm(*weight_and_bias(norm), float(norm.eps), self.norm_first),
             add_residual=self.add_residual,
         )
-        if not x.is_nested:
-            return call.run(x, process_group)
-        rows = x.contiguous().values()[: x.numel()].view(-1, x.size(-1))
-        return nested_like(x, call.run(rows, process_group))
+        rows = x.contiguous().values()[: x.numel()].view(-1, x.size(-1)) if x.is_nested else x
+        if not self._is_frozen(parts):
+            out = call.run(rows, process_group)
+        elif process_group is None and (frozen := call.run_frozen(rows)) is not None:
+            out = frozen
+        else:
+            return unfused(module, x)
+        return nested_like(x, out) if x.is_nested else out
+
+    def _is_frozen(self, parts: dict[Any, Any]) -> bool:
+        return any(is_frozen(weight_and_bias(parts[name])[0]) for name in (self.linear1, self.up, self.linear2) if name)
 
     def _parts(self, module: nn.Module) -> dict[Any, Any]:
         return {name: child_of(module, name) for name in self.names}
@@ -106,7 +115,7 @@ class FeedForwardBlock:
         for name in (self.linear1, self.up, self.linear2, self.norm):
             if name and (
                 obstacle := child_obstacle(name, parts[name], _NORMS if name == self.norm else (LINEAR,))
-                or weights_obstacle(name, parts[name], in_call)
+                or weights_obstacle(name, parts[name], in_call, may_be_frozen=True)
             ):
                 return obstacle
         for name in (self.dropout1, self.dropout2):
@@ -129,13 +138,13 @@ class FeedForwardBlock:
         for name in (self.linear1, self.up, self.linear2):
             if name and (obstacle := dtype_obstacle(x, weight_and_bias(parts[name])[0])):
                 return obstacle
-        obstacle = device_obstacle(self.operator, x, x.dtype, patched=False, load=True)
+        operator = "packed" if self._is_frozen(parts) else self.operator
+        obstacle = device_obstacle(operator, x, x.dtype, patched=False, load=True)
         return obstacle or (dropout_obstacle(x, patched=False) if max(self._rates(parts)) > 0 else None)
 
 
-def _in_by_out(linear: Any) -> tuple[Tensor, Tensor | None]:
-    weight, bias = weight_and_bias(linear)
-    return weight.t(), bias
+def _projection(linear: Any) -> Projection:
+    return *weight_and_bias(linear), True
 
 
 def _rate(layer: Any) -> float:

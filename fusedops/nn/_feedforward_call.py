@@ -8,8 +8,8 @@ from torch import Tensor
 from fusedops.ops.dropout import dropout
 from fusedops.ops.feedforward import fused_feedforward
 from fusedops.ops.gated_feedforward import fused_gated_feedforward
-
-Projection = tuple[Tensor, Tensor | None]  # the weight, as [inputs, outputs], and the bias
+from fusedops.ops.packed import layers
+from fusedops.ops.packed.layers import Projection
 
 
 class Norm(NamedTuple):
@@ -31,14 +31,19 @@ class FeedForwardCall(NamedTuple):
     norm: Norm | None
     add_residual: bool
 
+    def run_frozen(self, x: Tensor) -> Tensor | None:
+        """For frozen weights. None if the layers must be called one by one."""
+        first, up, last, activation, rates, norm, add_residual = self
+        return None if any(rates) else layers.feedforward(x, first, up, last, activation, norm, add_residual)
+
     def run(self, x: Tensor, process_group: Any = None) -> Tensor:
         if self.up is not None:
             return self._gated(x, self.up, process_group)
         weight, bias, epsilon, is_first = _NO_NORM if self.norm is None else self.norm
         return fused_feedforward(
             x,
-            self.first[0],
-            self.last[0],
+            _in_by_out(self.first),
+            _in_by_out(self.last),
             self.first[1],
             self.last[1],
             ln1_scale=weight,
@@ -60,9 +65,9 @@ class FeedForwardCall(NamedTuple):
         """The operator ends with its last product, so the rest of the formula surrounds it."""
         y = fused_gated_feedforward(
             self._normalised(x, is_first=True),
-            self.first[0],
-            up[0],
-            self.last[0],
+            _in_by_out(self.first),
+            _in_by_out(up),
+            _in_by_out(self.last),
             self.first[1],
             up[1],
             self.last[1],
@@ -77,3 +82,7 @@ class FeedForwardCall(NamedTuple):
         if self.norm is None or self.norm.is_first != is_first:
             return x
         return F.layer_norm(x, x.shape[-1:], self.norm.weight, self.norm.bias, self.norm.epsilon)
+
+
+def _in_by_out(layer: Projection) -> Tensor:
+    return layer[0].t() if layer[2] else layer[0]

@@ -10,9 +10,18 @@ from torch.nn.utils.rnn import PackedSequence
 from fusedops._torch import dynamo_forbids_breaks
 from fusedops.nn import _recurrent_stack
 from fusedops.nn._recurrent_stack import Weights
+from fusedops.ops.packed.layers import takes_recurrence
 from fusedops.policy import outcomes, tools
 from fusedops.policy.devices import device_obstacle, dropout_obstacle
-from fusedops.policy.guards import call_obstacle, dtype_obstacle, is_autocast, unusual_tensor, unusual_weight
+from fusedops.policy.guards import (
+    NOT_INFERENCE,
+    call_obstacle,
+    dtype_obstacle,
+    is_autocast,
+    is_frozen,
+    unusual_tensor,
+    unusual_weight,
+)
 from fusedops.runtime.stored.released import reopen_recurrent_layer
 
 
@@ -81,6 +90,8 @@ class RecurrentLayer(nn.RNNBase):
                     return f"`{name}` is {state.dtype} and its weights are {weights[0].dtype}"
         if self.training and self.dropout > 0 and (obstacle := dropout_obstacle(x, patched=False)):
             return obstacle
+        if any(map(is_frozen, weights)):
+            return None if takes_recurrence(x, states or (), weights) else NOT_INFERENCE
         return None if tools.is_exporting_to_onnx() else self._device_obstacle(x, load=True)
 
     def _device_obstacle(self, x: Tensor, load: bool) -> str | None:
@@ -141,7 +152,9 @@ class RecurrentLayer(nn.RNNBase):
                 f"{self._title()}: input.size(-1) must be input_size, {self.input_size}, got {x.shape[-1]}"
             )
         rate = self.dropout if self.training else 0.0
-        return _recurrent_stack.run(self._run_layer, self.num_layers, rate, x, states, weights, batch_sizes)
+        is_packed = is_frozen(weights[0]) and self._has_stock_cell()
+        layer = _recurrent_stack.frozen_layer(self.mode) if is_packed else self._run_layer
+        return _recurrent_stack.run(layer, self.num_layers, rate, x, states, weights, batch_sizes)
 
     def _weights(self) -> Weights:
         # By name, not from RNNBase's cached list, which functional_call and parametrizations leave stale.
@@ -161,7 +174,7 @@ class RecurrentLayer(nn.RNNBase):
 
 def _weights_obstacle(weights: Weights, in_call: bool) -> str | None:
     for weight in weights:
-        if weight is not None and (kind := unusual_weight(weight, in_call)):
+        if weight is not None and (kind := unusual_weight(weight, in_call, may_be_frozen=True)):
             return f"it holds {kind}"
     return None
 

@@ -1,5 +1,6 @@
 """A stack of recurrent layers, as `torch.lstm`, `torch.gru` and `torch.rnn_tanh` run one."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from fusedops._torch import traced_as_constant
 from fusedops.ops.dropout import dropout
+from fusedops.ops.packed import layers
 from fusedops.policy.devices import compute_capability
 
 Weights = Sequence[Tensor | None]  # for both directions of each layer, as the operators take them
@@ -40,6 +42,11 @@ def run(
         x, *last = layer(x, firsts, weights[each * index : each * (index + 1)], sizes)
         lasts.append(last)
     return x, *[torch.cat(parts) for parts in zip(*lasts, strict=True)]
+
+
+def frozen_layer(mode: str) -> Layer:
+    """For frozen weights. `mode` is torch's name of the cell, such as "LSTM" or "RNN_TANH"."""
+    return functools.partial(layers.recurrence, mode.lower().removeprefix("rnn_"))
 
 
 def is_onednns(x: Tensor, is_plain_lstm: bool) -> bool:

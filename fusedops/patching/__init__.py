@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedops.patching import entries, evoformer, logits, scope
+from fusedops.ops.packed.weight import INT8
+from fusedops.patching import entries, evoformer, freezing, logits, scope
 from fusedops.patching.blocks import Proof, ProvedBlock, unary_methods
 from fusedops.patching.registering import RegisteredBlock, registration_of
 from fusedops.patching.report import PatchReport, report_on
 from fusedops.policy import outcomes
-from fusedops.policy.guards import PATCH
+from fusedops.policy.guards import PATCH, is_frozen
 from fusedops.policy.limits import NARROW_WEIGHT, NARROWEST_LINEAR, fuses_small
 
 # torch's own layers that make a call which we answer, or that may be checkpointed around some.
@@ -53,12 +54,40 @@ def patch(model: nn.Module, *, keep_logits: bool | None = None) -> PatchReport:
     return report_on(model, wants_head=keep_logits is False)
 
 
+def freeze(model: nn.Module, weights: str | None = None) -> PatchReport:
+    """Patches `model` for inference on the CPU, and packs its weights in place, in the kernels' own layout.
+
+    The weights of linear, feed-forward, attention and recurrent layers are packed, and their dense memory is freed.
+    They stay the same parameters, and can be read, written, saved and loaded, but not trained. The kernels that
+    inference needs are built at once. The model's mode stays as it is, so call `model.eval()` too.
+
+    Args:
+        model: any `nn.Module`.
+        weights: None keeps each weight's values and dtype. "int8" rounds them to 8 bits, with a scale for each output.
+
+    Returns:
+        `patch`'s report, with the frozen weights in `frozen`, and in `notes` why any other layer stays dense.
+    """
+    _check_module("freeze", model)
+    if not (weights is None or (isinstance(weights, str) and weights == INT8)):
+        raise ValueError(f"freeze: weights must be None or {INT8!r}, got {weights!r}")
+    try:
+        reasons = freezing.pack_weights(model, weights)
+    finally:  # if one weight is refused, those before it are frozen
+        report = patch(model)
+        freezing.watch_owners(model)
+    freezing.build_kernels(model)
+    report.notes.update({path: f"stays dense, because {reason}" for path, reason in reasons.items()})
+    return report
+
+
 def unpatch(model: nn.Module) -> None:
-    """Undoes `patch`. Layers that were built from `fusedops.nn` stay."""
+    """Undoes `patch` and `freeze`. Layers that were built from `fusedops.nn` stay."""
     _check_module("unpatch", model)
     for module in model.modules():
         outcomes.forget(module)
         entries.detach(module)
+        freezing.unpack_weights(module)
 
 
 def _check_module(function: str, model: Any) -> None:
@@ -71,7 +100,8 @@ def _gains_from_entries(module: nn.Module) -> bool:
         return False
     package = str(type(module).forward.__module__).partition(".")[0]
     if package == "torch" and isinstance(module, nn.Linear):
-        return min(module.in_features, module.out_features) >= NARROWEST_LINEAR
+        is_wide = min(module.in_features, module.out_features) >= NARROWEST_LINEAR
+        return is_wide or is_frozen(module._parameters.get("weight"))
     is_registered = registration_of(type(module)) is not None
     return is_registered or (isinstance(module, _TORCH_LAYERS) if package == "torch" else package != "fusedops")
 
@@ -116,7 +146,9 @@ def _set_idle_entries(model: nn.Module) -> None:
         can_idle = each.role in (scope.GENERAL, scope.FAST_PATH) and not fuses_small()
         names = tuple({"forward", *each.blocks}) if can_idle else ()
         weights = (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
-        if all(weight.numel() < NARROW_WEIGHT for weight in weights):
+        if each.role == scope.FAST_PATH and any(map(is_frozen, module.parameters())):  # which would unpack them
+            each.idle_when_small = (), ()
+        elif all(weight.numel() < NARROW_WEIGHT for weight in weights):
             each.idle_when_small = names, () if trains_without_logits else names
         else:
             busy = {name for name, block in each.blocks.items() if block.gains_when_small}

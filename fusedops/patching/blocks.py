@@ -18,7 +18,14 @@ from fusedops.patching.patterns.algebra import Unrecognised
 from fusedops.patching.reading import Reading, is_linear_layer
 from fusedops.patching.recording import Dtypes, Recording, record
 from fusedops.policy.devices import device_obstacle
-from fusedops.policy.guards import call_obstacle, global_hook_obstacle, is_autocast, unusual_weight
+from fusedops.policy.guards import (
+    NOT_INFERENCE,
+    call_obstacle,
+    global_hook_obstacle,
+    is_autocast,
+    is_frozen,
+    unusual_weight,
+)
 from fusedops.policy.limits import TOO_SMALL, is_small_inference
 
 # A setting that changes at every step, such as a scheduled dropout rate, makes a proof each time.
@@ -27,7 +34,7 @@ _MOST_PROOFS = 8
 _OTHER_ARGUMENTS = "it was called with more than its input"
 _PERMUTED = "its input's axes are permuted in memory, and the result must have the stock code's strides"
 _NOT_RECORDED = "it had not been called with its present settings when it was compiled"
-UNREMARKABLE = (TOO_SMALL, _OTHER_ARGUMENTS, _PERMUTED, _NOT_RECORDED)  # these get no warning
+UNREMARKABLE = (TOO_SMALL, _OTHER_ARGUMENTS, _PERMUTED, _NOT_RECORDED, NOT_INFERENCE)  # these get no warning
 
 
 @dataclass(frozen=True)
@@ -162,7 +169,8 @@ class ProvedBlock:
             if not (x.is_cpu and values[index].is_cpu) and values[index].device != x.device:
                 return "its input is not on its weights' device"
         found += values
-        return device_obstacle(pattern.operator, x, x.dtype, patched=True, load=True) or proof
+        operator = "packed" if pattern.tensors and is_frozen(values[pattern.tensors[0]]) else pattern.operator
+        return device_obstacle(operator, x, x.dtype, patched=True, load=True) or proof
 
     def run(self, module: nn.Module, proof: Any, args: Any, kwargs: Any, found: list[Any]) -> Any:
         (x,) = args or kwargs.values()
@@ -189,7 +197,7 @@ class ProvedBlock:
 
 def _weights_obstacle(indices: tuple[int, ...], values: list[Any], in_call: bool) -> str | None:
     for index in indices:
-        if kind := unusual_weight(values[index], in_call):
+        if kind := unusual_weight(values[index], in_call, may_be_frozen=True):
             return f"it holds {kind}"
     return None
 

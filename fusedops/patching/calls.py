@@ -14,9 +14,11 @@ from torch.compiler import is_compiling
 from fusedops._torch import TensorBase, attention_backend, native_function, transforms_active
 from fusedops.ops import cross_entropy, dropout, linear, rms_norm, sdpa
 from fusedops.ops._plain_tensors import is_plain, is_plain_on_cpu
+from fusedops.ops.packed import layers as frozen
 from fusedops.patching import recurrent
 from fusedops.policy import limits, outcomes
 from fusedops.policy.devices import device_obstacle
+from fusedops.policy.guards import is_frozen
 from fusedops.policy.limits import TOO_SMALL
 
 ATTENTION, DROPOUT, LINEAR, LOSS, NORM = "attention", "dropout", "linear", "cross-entropy", "RMS norm"
@@ -112,7 +114,7 @@ def layer_gains(layer: nn.Module, x: Tensor) -> bool:
     weight = layer._parameters.get("weight")
     if weight is None or weight.dim() != 2 or x.is_nested or x.dim() == 0:
         return False
-    return limits.product_gains(x, weight.numel() // max(x.shape[-1], 1), is_layer=True)
+    return is_frozen(weight) or limits.product_gains(x, weight.numel() // max(x.shape[-1], 1), is_layer=True)
 
 
 def _product(ours: Callable[..., Any], left: int, axis: int) -> Callable[..., Any]:
@@ -122,6 +124,8 @@ def _product(ours: Callable[..., Any], left: int, axis: int) -> Callable[..., An
         if len(args) < left + 2 or "out" in kwargs:
             return _NOTHING_TO_SAY
         x, matrix = args[left : left + 2]
+        if is_frozen(matrix):
+            return _NOTHING_TO_SAY if kwargs or (out := _frozen_product(ours, *args)) is None else out
         if not (is_plain_on_cpu(x) and is_plain_on_cpu(matrix)) or x.dim() == 0 or matrix.dim() < 2:
             return _NOTHING_TO_SAY
         # vmap would make one call for each sample's weight, where torch makes one for all.
@@ -130,6 +134,14 @@ def _product(ours: Callable[..., Any], left: int, axis: int) -> Callable[..., An
         return _unavailable("linear", x) or _unavailable("matmul", x) or ours(*args, **kwargs)
 
     return multiply
+
+
+def _frozen_product(ours: Callable[..., Any], *args: Any) -> Tensor | None:
+    """A short way to what torch's operators would reach too."""
+    if ours is linear.linear and len(args) <= 3:
+        return frozen.linear(*args)
+    is_addmm = ours is linear.addmm and len(args) == 3 and is_plain(args[1]) and args[1].dim() == 2
+    return frozen.linear(args[1], args[2], args[0], is_out_by_in=False) if is_addmm else None
 
 
 # A C++ function is known by its identity, and a Python one of torch.nn.functional by its name.

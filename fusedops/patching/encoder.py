@@ -19,12 +19,14 @@ from fusedops._torch import (
 )
 from fusedops.nn._feedforward_call import FeedForwardCall, Norm
 from fusedops.ops._plain_tensors import is_plain_on_cpu
+from fusedops.ops.packed.weight import FrozenWeight
 from fusedops.patching import calls
 from fusedops.policy import limits, outcomes
 from fusedops.policy.devices import device_obstacle
-from fusedops.policy.guards import is_autocast
+from fusedops.policy.guards import is_autocast, is_frozen
 from fusedops.policy.tools import tool_obstacle, wants_stock_code
 
+_PADDING_MASK = 1  # the type of a mask that is [batch, length]
 _torch_attention, _torch_layer_norm = native_function("scaled_dot_product_attention"), native_function("layer_norm")
 
 
@@ -36,8 +38,15 @@ def may_take_fast_path(module: Any, args: Any, kwargs: Any) -> bool:
         return False
     if attention is module and len(args) > 1 and args[0] is not args[1]:
         return False
+    if is_frozen_attention(module) and args and not getattr(args[0], "is_nested", False):
+        return False
     weight = getattr(attention, "_parameters", {}).get("in_proj_weight")
     return not (torch.is_grad_enabled() and weight is not None and weight.requires_grad)
+
+
+def is_frozen_attention(module: Any) -> bool:
+    """A function mode keeps it from its fast path, whose operator would unpack its weights."""
+    return isinstance(module, nn.MultiheadAttention) and is_frozen(module._parameters.get("in_proj_weight"))
 
 
 def mode_for(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -46,7 +55,7 @@ def mode_for(module: nn.Module, args: Any, kwargs: Any) -> Any:
         return contextlib.nullcontext()
     if torch.compiler.is_compiling() or wants_stock_code(patched=True) or tool_obstacle() or is_autocast(x):
         return contextlib.nullcontext()
-    if limits.is_small_inference(x, "encoder layer"):
+    if limits.is_small_inference(x, "encoder layer") and not is_frozen_attention(module.self_attn):
         outcomes.note_block(module, limits.TOO_SMALL)
         return contextlib.nullcontext()
     return _FastPath(module)
@@ -62,10 +71,11 @@ class _FastPath(TorchDispatchMode):
         return False  # or its first use would take seconds to import Dynamo
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is ENCODER_FAST_PATH and not types and not kwargs:
+        if op is ENCODER_FAST_PATH and all(kind is FrozenWeight for kind in types) and not kwargs:
             x, weights = args[0], [each for each in args[1:18] if isinstance(each, Tensor)]
-            if all(is_plain_on_cpu(each) and each.dtype == x.dtype for each in weights) and x.size(-1) == args[1]:
-                obstacle = device_obstacle("feedforward", x, x.dtype, patched=True, load=True)
+            fit = all((is_plain_on_cpu(each) or is_frozen(each)) and each.dtype == x.dtype for each in weights)
+            if fit and x.size(-1) == args[1]:
+                obstacle = device_obstacle("packed" if types else "feedforward", x, x.dtype, patched=True, load=True)
                 outcomes.note_block(self.module, obstacle)
                 if obstacle:
                     outcomes.warn_once(self.module, obstacle)
@@ -85,14 +95,33 @@ def _layer(module: nn.Module, x: Tensor, width: int, heads: int, *rest: Any) -> 
     x = _self_attention(module, normalised(x) if norm_first else x, heads, attention, *masks).add_(x)
     x = (x if norm_first else normalised(x)).contiguous()
     activation, norm = "gelu" if is_gelu else "relu", Norm(norm2[0], norm2[1], epsilon, norm_first)
-    call = FeedForwardCall((weight1.t(), bias1), None, (weight2.t(), bias2), activation, (0.0, 0.0), norm, True)
-    return nested_like(x, call.run(x.values()[: x.numel()].view(-1, width))) if x.is_nested else call.run(x)
+    call = FeedForwardCall((weight1, bias1, True), None, (weight2, bias2, True), activation, (0.0, 0.0), norm, True)
+    out = call.run_frozen(_rows(x)) if is_frozen(weight1) else None
+    out = call.run(_rows(x)) if out is None else out
+    return nested_like(x, out) if x.is_nested else out
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.contiguous().values()[: x.numel()].view(-1, x.size(-1)) if x.is_nested else x
 
 
 def _self_attention(module: nn.Module, x: Tensor, heads: int, weights: Any, mask: Any, mask_type: Any) -> Any:
     width = x.size(-1)
-    if x.is_nested or mask is not None or not limits.product_gains(x, width, is_layer=True):
+    gains = not x.is_nested and mask is None and limits.product_gains(x, width, is_layer=True)
+    if not (gains or is_frozen(weights[0])):
         return native_multi_head_attention(x, x, x, width, heads, *weights, mask, False, True, mask_type)[0]
-    projected = calls.linear_or_torchs(module, x, *weights[:2]).unflatten(-1, (3, heads, -1))
-    attended = calls.answer(module, _torch_attention, _torch_attention, projected.permute(2, 0, 3, 1, 4).unbind(), {})
-    return calls.linear_or_torchs(module, attended.transpose(1, 2).flatten(2), *weights[2:])
+    projected = calls.linear_or_torchs(module, _rows(x), *weights[:2]).unflatten(-1, (3, heads, -1))
+    if not x.is_nested:
+        return calls.linear_or_torchs(module, _attend(module, projected, mask, mask_type), *weights[2:])
+    sequences = projected.split([len(each) for each in x.unbind()])
+    attended = torch.cat([_attend(module, each[None], None, None)[0] for each in sequences])
+    return nested_like(x, calls.linear_or_torchs(module, attended, *weights[2:]))
+
+
+def _attend(module: nn.Module, projected: Tensor, mask: Any, mask_type: Any) -> Any:
+    """From [batch, length, 3, heads, head width]. torch's operator hides a key wherever its mask is not zero."""
+    seen = None if mask is None else (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
+    out = calls.answer(module, _torch_attention, _torch_attention, (*projected.permute(2, 0, 3, 1, 4), seen), {})
+    if seen is not None:  # it gives NaN to a query that sees no key
+        out.masked_fill_(~seen.any(-1, keepdim=True), torch.nan)
+    return out.transpose(1, 2).flatten(2)

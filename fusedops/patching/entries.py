@@ -23,9 +23,10 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedops._torch import count_function_modes, dynamo_frame_hook, is_jit_tracing, saved_tensor_hooks
+from fusedops.ops.packed.weight import UNCHANGED
 from fusedops.patching import graphs, scope
 from fusedops.policy import outcomes
-from fusedops.policy.guards import PATCH, is_replaced
+from fusedops.policy.guards import PATCH, is_frozen, is_replaced
 from fusedops.policy.limits import NEVER_WATCHED, TOO_SMALL
 from fusedops.policy.tools import refuse_script
 
@@ -153,7 +154,7 @@ def attach(module: Any, role: str, names: Iterable[str]) -> Patch:
         state[PATCH] = Patch(Handle(module), role)
     patch: Patch = (state if state[PATCH].handle.reference() is module else vars(_rebound(module)))[PATCH]
     patch.is_on = True
-    state.update(_instance_methods(patch.handle))
+    state.update({name: method for name, method in _instance_methods(patch.handle).items() if name != "_apply"})
     for name in names:
         # On a module that was patched before, anything else under this name is a wrapper around our entry.
         if is_new or name not in state:
@@ -161,6 +162,14 @@ def attach(module: Any, role: str, names: Iterable[str]) -> Patch:
                 patch.displaced[name] = state[name]
             state[name] = MethodType(_entry(type(module), name), patch.handle)
     return patch
+
+
+def guard_conversions(module: nn.Module) -> None:
+    """For a module with frozen weights in or below it."""
+    if PATCH not in vars(module) and can_have_entries(module):
+        attach(module, scope.role_of(module), ["forward"])
+    if PATCH in vars(module):
+        vars(module).setdefault("_apply", _instance_methods(vars(module)[PATCH].handle)["_apply"])
 
 
 def detach(module: nn.Module) -> None:
@@ -207,17 +216,30 @@ def _rebound(copy: nn.Module) -> nn.Module:
 
 
 def _instance_methods(handle: Handle) -> dict[str, Any]:
-    """`copy`, pickle, `nn.DataParallel` and TorchScript look for these on the instance."""
+    """`copy`, pickle, `nn.DataParallel`, TorchScript and `.to` look for these on the instance."""
     methods: dict[str, Any] = {
         "__reduce_ex__": _reduce,
         "_replicate_for_data_parallel": _replicate,
         "__prepare_scriptable__": _refuse,
+        "_apply": _convert,
     }
     return {name: functools.partial(method, handle) for name, method in methods.items()}
 
 
 def _replicate(handle: Handle) -> nn.Module:
     return _rebound(type(handle.module())._replicate_for_data_parallel(handle.module()))
+
+
+def _convert(handle: Handle, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    """torch swaps a tensor subclass for a new one even if `.to` leaves it as it is, and fails if anything holds it."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        converted = function(tensor)
+        return UNCHANGED if converted is tensor and is_frozen(tensor) else converted
+
+    future = torch.__future__
+    assigns = not (future.get_swap_module_params_on_conversion() or future.get_overwrite_module_params_on_conversion())
+    return type(handle.module())._apply(handle.module(), convert if assigns else function, *args, **kwargs)
 
 
 def _refuse(handle: Handle) -> None:

@@ -12,10 +12,11 @@ from fusedops._torch import has_address
 from fusedops.nn import _recurrent_stack as stack
 from fusedops.ops.gru import gru_layer
 from fusedops.ops.lstm import lstm_layer
+from fusedops.ops.packed.layers import takes_recurrence
 from fusedops.ops.rnn import rnn_layer
 from fusedops.policy import outcomes
 from fusedops.policy.devices import device_obstacle, dropout_obstacle
-from fusedops.policy.guards import dtype_obstacle, is_autocast, unusual_tensor, unusual_weight
+from fusedops.policy.guards import NOT_INFERENCE, dtype_obstacle, is_autocast, is_frozen, unusual_tensor, unusual_weight
 from fusedops.policy.limits import recurrence_obstacle
 
 KIND = "recurrence"
@@ -27,7 +28,7 @@ def layer_obstacle(layer: Any) -> str | None:
     """Why this layer of torch's cannot run on our kernels whatever its input, or None."""
     # Not the weights by name, since reading a parametrized one would run the user's code.
     weights: list[nn.Parameter] = list(layer.parameters())
-    if kind := next(filter(None, (unusual_weight(weight, in_call=False) for weight in weights)), None):
+    if kind := next(filter(None, (unusual_weight(weight, False, may_be_frozen=True) for weight in weights)), None):
         return f"it holds {kind}"
     if not weights:
         return None
@@ -43,7 +44,8 @@ def note(layer: nn.Module, obstacle: str | None) -> None:
         outcomes.note_unfused(layer, obstacle, layer_obstacle)
 
 
-def _answer(operator: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any:
+def _answer(function: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any:
+    operator = function.partition("_")[0]
     if len(args) != 9 or kwargs:
         return NotImplemented
     if isinstance(args[3], bool):
@@ -59,13 +61,16 @@ def _answer(operator: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any
         return NotImplemented
     is_plain_lstm = operator == "lstm" and sizes is None and each % 2 == 0
     lower = stack.autocast_dtype(x, is_plain_lstm) if is_autocast(x) else None
-    # In an exported program, torch's function would be unrolled to one length.
-    if not torch.compiler.is_exporting():
+    if has_frozen := any(map(is_frozen, flat)):
+        if not takes_recurrence(x, states, flat):
+            return NOT_INFERENCE
+        layer = stack.frozen_layer(function)
+    elif not torch.compiler.is_exporting():  # where torch's function would be unrolled to one length
         onednn_dtype = (lower or x.dtype) if stack.is_onednns(x, is_plain_lstm) else None
         slower = recurrence_obstacle(x, states[-1].shape[-1], onednn_dtype)
         if obstacle := slower or (dropout_obstacle(x, patched=True) if rate > 0 else None):
             return obstacle
-    if obstacle := device_obstacle(operator, x, x.dtype, patched=True, load=True):
+    if obstacle := device_obstacle("packed" if has_frozen else operator, x, x.dtype, patched=True, load=True):
         return obstacle
 
     # Our operators save their inputs and output, where torch mostly saves copies. The caller may rely on that and
@@ -86,7 +91,7 @@ def _answer(operator: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any
 
 def _tensors_obstacle(x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> str | None:
     for weight in weights:
-        if kind := unusual_tensor(weight):
+        if kind := unusual_weight(weight, True, may_be_frozen=True):
             return f"it holds {kind}"
     for name, tensor in (("its input", x), *(("its first state", state) for state in states)):
         if kind := unusual_tensor(tensor):
@@ -125,6 +130,6 @@ def _rnn(nonlinearity: str, x: Tensor, states: Any, weights: Any, sizes: Any) ->
 ANSWERS = {
     "lstm": functools.partial(_answer, "lstm", _lstm),
     "gru": functools.partial(_answer, "gru", _gru),
-    "rnn_tanh": functools.partial(_answer, "rnn", functools.partial(_rnn, "tanh")),
-    "rnn_relu": functools.partial(_answer, "rnn", functools.partial(_rnn, "relu")),
+    "rnn_tanh": functools.partial(_answer, "rnn_tanh", functools.partial(_rnn, "tanh")),
+    "rnn_relu": functools.partial(_answer, "rnn_relu", functools.partial(_rnn, "relu")),
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from fusedops.ops.packed.weight import FrozenWeight
 from fusedops.patching import calls, recurrent
 from fusedops.policy import outcomes
 from fusedops.policy.guards import PATCH, is_replaced
@@ -26,19 +27,22 @@ class PatchReport:
     Attributes:
         fused: the class name of each block that runs as one operator.
         skipped: why each other block runs its original code, or did so in its last call.
-        notes: what became of a model's logits, under `keep_logits=False`.
+        notes: what became of a model's logits, under `keep_logits=False`, and why `freeze` left a layer dense.
         calls: which of a module's calls to torch have run on our kernels. It is empty until the model has run.
+        frozen: the format of each module's packed weights, after `freeze`.
     """
 
     fused: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     calls: dict[str, str] = field(default_factory=dict)
+    frozen: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = [f"fusedops.patch: {len(self.fused)} fused, {len(self.skipped)} skipped"]
         lines += [f"  blocks  {_NO_BLOCK}"] * (not self.fused and not self.skipped)
         lines += [f"  fused   {line}" for line in summary(self.fused)]
+        lines += [f"  frozen  {count} modules, in {kind}" for kind, count in Counter(self.frozen.values()).items()]
         lines += [f"  calls   {line}" for line in summary(self.calls) or [_NO_CALLS]]
         lines += [f"  skipped {line}" for line in summary(self.skipped)]
         return "\n".join(lines + [f"  note    {line}" for line in summary(self.notes)])
@@ -58,6 +62,9 @@ def report_on(model: nn.Module, wants_head: bool) -> PatchReport:
                 covered.update(module.modules() if patch and "forward" in patch.blocks else ())
         if kinds := sorted({kind for kind, obstacle in seen.calls if obstacle is None} - {recurrent.KIND}):
             report.calls[name] = ", ".join(kinds)
+        for weight in module._parameters.values():
+            if type(weight) is FrozenWeight:
+                report.frozen[name] = weight._packing.format
         if patch and patch.head is not None and seen.logits:
             report.notes[name] = seen.logits
     if not report.notes and any(getattr(vars(each).get(PATCH), "head", None) for each in model.modules()):

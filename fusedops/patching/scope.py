@@ -173,7 +173,12 @@ def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> s
         return "other" if patch.role == RECURRENT and not wants_stock_code(patched=True) else None
     if is_jit_tracing():
         return None
-    if x is None or patch.role in (RECURRENT, LOSS) or logits.running.step is not None:
+    if (
+        x is None
+        or patch.role in (RECURRENT, LOSS)
+        or encoder.is_frozen_attention(module)
+        or logits.running.step is not None
+    ):
         gains = True
     elif not x.is_cpu:  # on a GPU only the loss gains, and only a module that is given tokens leads to one
         gains = not x.is_floating_point() and torch.is_grad_enabled()

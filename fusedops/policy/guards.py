@@ -15,10 +15,12 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedops._torch import has_global_hooks, has_hooks
 from fusedops.ops._plain_tensors import KERNEL_DTYPES, PLAIN_TENSORS
+from fusedops.ops.packed.weight import FrozenWeight
 from fusedops.policy.tools import tool_obstacle
 
 PATCH = "_fusedops_patch"  # the attribute in which a patched module keeps its `patching.entries.Patch`
 LINEAR = "torch.nn.modules.linear.Linear"
+NOT_INFERENCE = "its weights are frozen, and the call is not a plain one under `no_grad` or `inference_mode`"
 _MODULE_CALL = nn.Module.__call__
 
 
@@ -96,22 +98,26 @@ def beyond_forward(module: Any) -> str | None:
     return None if module._compiled_call_impl is None else "is compiled on its own"
 
 
-def weights_obstacle(path: str, child: nn.Module, in_call: bool) -> str | None:
+def is_frozen(weight: Any) -> bool:
+    return type(weight) is FrozenWeight
+
+
+def weights_obstacle(path: str, child: nn.Module, in_call: bool, may_be_frozen: bool = False) -> str | None:
     tensors = weight_and_bias(child)
     if tensors[0] is None and not isinstance(child, nn.LayerNorm):
         return f"`{path}` has no weight"  # as between calls, where a wrapper sets one for each
     for tensor in tensors:
-        if tensor is not None and (kind := unusual_weight(tensor, in_call)):
+        if tensor is not None and (kind := unusual_weight(tensor, in_call, may_be_frozen)):
             return f"`{path}` holds {kind}"
     return None
 
 
-def unusual_weight(tensor: Any, in_call: bool) -> str | None:
+def unusual_weight(tensor: Any, in_call: bool, may_be_frozen: bool = False) -> str | None:
     """What the tensor is, if the kernels cannot take it."""
     # FSDP keeps DTensors between calls, and gathers them into plain tensors for each.
     if not in_call and type(tensor).__name__ == "DTensor":
         return None
-    return unusual_tensor(tensor)
+    return None if may_be_frozen and type(tensor) is FrozenWeight else unusual_tensor(tensor)
 
 
 def unusual_tensor(tensor: Any, may_be_mask: bool = False) -> str | None:

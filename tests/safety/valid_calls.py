@@ -10,6 +10,7 @@ from fusedops.ops._trial import small_trials
 from tests.contract.case import all_cases
 from tests.contract.checks import results
 from tests.op_calls import RecordCalls
+from tests.ops.packed.cases import call_each_packed_op
 
 # scripts/check_memory.py sets this. The ordinary suite runs the same tests, briefly.
 THOROUGH = bool(os.environ.get("FUSEDOPS_THOROUGH_TESTS"))
@@ -47,6 +48,10 @@ def valid_calls(op, device):
         with RecordCalls() as record:
             torch.ops.fusedops.draw_mask(torch.get_rng_state(), 3001, 0.25)
         return [_arguments(call) for call in record.calls]
+    if LIBRARY_OF[op._opname] == "packed":  # they have no gradient
+        with RecordCalls() as record:
+            call_each_packed_op()
+        return [_arguments(call) for call in record.calls if call.op is op]
     calls = []
     for function, make in _examples(LIBRARY_OF[op._opname]):
         for dtype in (torch.float32, torch.bfloat16):

@@ -7,10 +7,12 @@
 //   threads    thread_count, worker_count, parallel_workers, share, Range, ColumnSums
 //   random     random_bits
 //   products   gemm, GemmOptions, Strip
+//   weights    weight_format, packed_bytes, pack_weight, unpack_weight, PackedWeight
 #pragma once
 
 #include <fusedops/detail/cpu/column_sums.h>
 #include <fusedops/detail/cpu/gemm.h>
+#include <fusedops/detail/cpu/packed.h>
 #include <fusedops/detail/cpu/random.h>
 #include <fusedops/detail/cpu/scratch.h>
 #include <fusedops/detail/cpu/threads.h>

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.nn._feedforward_call import FeedForwardCall, Norm, Projection
+from fusedops.nn._feedforward_call import FeedForwardCall, Norm
+from fusedops.ops.packed.layers import Projection
 from fusedops.patching.patterns.algebra import ACTIVATIONS, INPUT, Atom, Expression, Unrecognised, atom
 from fusedops.patching.recording import Recording
 from fusedops.policy.devices import dropout_obstacle
-from fusedops.policy.guards import dtype_obstacle, is_autocast
+from fusedops.policy.guards import NOT_INFERENCE, dtype_obstacle, is_autocast, is_frozen
+from fusedops.policy.outcomes import Declined
 
 _NO_FORMULA = "it computes something that no operator does"
 
@@ -45,18 +47,24 @@ class FeedForward:
                 return obstacle
         return dropout_obstacle(x, patched=True) if max(self.rates) > 0 else None
 
-    def run(self, values: list[Any], x: Tensor) -> Tensor:
+    def run(self, values: list[Any], x: Tensor) -> Tensor | Declined:
         first, up = _projection(values, self.first), None if self.up is None else _projection(values, self.up)
         if self.gate_half is not None:
             # Split in the layout of the parameter, which its gradient then has too.
-            weights = [half.t() for half in first[0].t().chunk(2)]
-            halves = list(zip(weights, (None, None) if first[1] is None else first[1].chunk(2), strict=True))
+            weights, biases = (
+                first[0].chunk(2, 0 if first[2] else 1),
+                (None, None) if first[1] is None else first[1].chunk(2),
+            )
+            halves = [(weight, bias, first[2]) for weight, bias in zip(weights, biases, strict=True)]
             first, up = halves[self.gate_half], halves[1 - self.gate_half]
         norm = None
         if self.norm is not None:
             norm = Norm(_tensor(values, self.norm[0]), _tensor(values, self.norm[1]), self.norm[2], self.norm_first)
         last = _projection(values, self.last)
         call = FeedForwardCall(first, up, last, self.activation, self.rates, norm, self.add_residual)
+        if is_frozen(first[0]) or is_frozen(last[0]) or (up is not None and is_frozen(up[0])):
+            out = call.run_frozen(x)
+            return Declined(NOT_INFERENCE) if out is None else out
         return call.run(x.clone() if self._must_copy(values, x) else x)
 
     def _must_copy(self, values: list[Any], x: Tensor) -> bool:
@@ -75,7 +83,7 @@ def _tensor(values: list[Any], index: int | None) -> Any:
 
 
 def _projection(values: list[Any], layer: _Linear) -> Projection:
-    return values[layer[0]].t() if layer[2] else values[layer[0]], _tensor(values, layer[1])
+    return values[layer[0]], _tensor(values, layer[1]), layer[2]
 
 
 def match(recording: Recording, values: list[Any]) -> FeedForward:

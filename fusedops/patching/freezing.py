@@ -1,0 +1,165 @@
+"""Chooses the weights that `freeze` packs, packs them in place, and builds the kernels that inference will call.
+
+Pickles name `_unpack_state`.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedops._torch import has_address, storage_identity
+from fusedops.nn import FeedForward, GateAttention, GatedFeedForward
+from fusedops.ops.packed.weight import FORMATS, PANEL_OUTPUTS, FrozenWeight, become, pack
+from fusedops.patching import entries
+from fusedops.patching.blocks import ProvedBlock
+from fusedops.patching.registering import registration_of
+from fusedops.policy.devices import device_obstacle
+from fusedops.policy.guards import PATCH, definer, is_frozen
+
+_CONV1D = "transformers.pytorch_utils.Conv1D"  # a linear layer whose weight is [inputs, outputs]
+# Any code but torch's layers may make these calls, from any helper.
+_ANSWERED_IN_INFERENCE = ("sdpa", "linear", "matmul", "rms_norm", "cross_entropy")
+_OPERATORS = {nn.MultiheadAttention: "sdpa", nn.RMSNorm: "rms_norm", nn.CrossEntropyLoss: "cross_entropy"}
+_OPERATORS_IF_DENSE: dict[Any, str] = {
+    nn.Module: "linear",
+    nn.LSTM: "lstm",
+    nn.GRU: "gru",
+    nn.RNN: "rnn",
+    (FeedForward, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer): "feedforward",
+    GatedFeedForward: "gated_feedforward",
+    GateAttention: "gate_attention",
+}
+
+# The copies in the state dicts that are being made or are still held, by the ids of the dict and of the packed bytes.
+_copies: "weakref.WeakValueDictionary[tuple[int, int], Tensor]" = weakref.WeakValueDictionary()
+
+
+def pack_weights(model: nn.Module, format: str | None) -> dict[str, str]:
+    """Returns why each weight that stays dense does, by the path of its module."""
+    shared, reasons = _sharing_memory(model), {}
+    kept = {each for module in model.modules() if _reads_dense_weights(module) for each in module.modules()}
+    for path, module in model.named_modules():
+        weights, is_out_by_in = _matrices(module), definer(module) != _CONV1D
+        obstacles = (_obstacle(module, weight, is_out_by_in, shared) for weight in weights)
+        if weights and module in kept:
+            reasons[path] = "its block's operator takes dense weights"
+        elif obstacle := next(filter(None, obstacles), None):
+            reasons[path] = obstacle
+        else:
+            for weight in weights:
+                _pack(path, weight, format or FORMATS[weight.dtype], is_out_by_in)
+    return reasons
+
+
+def _pack(path: str, weight: Tensor, format: str, is_out_by_in: bool) -> None:
+    if type(weight) is FrozenWeight and weight._packing.format == format:
+        return
+    try:
+        with torch.inference_mode(False):
+            packed = pack(weight.dense() if type(weight) is FrozenWeight else weight, format, is_out_by_in)
+    except ValueError as error:
+        raise ValueError(f"freeze: `{path or 'the model'}` cannot be packed: {error}") from None
+    become(weight, packed)
+
+
+def _matrices(module: Any) -> list[Tensor]:
+    """Those of a layer's own parameters that it multiplies its input by."""
+    names: Any = ()
+    if isinstance(module, nn.RNNBase):
+        names = [name for name in module._flat_weights_names if name.startswith("weight")]
+    elif isinstance(module, nn.MultiheadAttention):
+        names = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+    elif isinstance(module, nn.Linear) or definer(module) == _CONV1D:
+        names = ("weight",)
+    return [weight for name in names if (weight := module._parameters.get(name)) is not None]
+
+
+def _reads_dense_weights(module: Any) -> bool:
+    is_other_cell = isinstance(module, nn.GRU) and not getattr(module, "reset_after", True)
+    return is_other_cell or isinstance(module, GateAttention) or registration_of(type(module)) is not None
+
+
+def _obstacle(module: nn.Module, weight: Tensor, is_out_by_in: bool, shared: set[int]) -> str | None:
+    if is_frozen(weight):
+        return None
+    if type(weight) is not nn.Parameter or weight.layout != torch.strided or weight.dim() != 2:
+        return f"its weight is no ordinary matrix, but a {type(weight).__name__}"
+    if not weight.is_cpu or weight.dtype not in FORMATS:
+        return f"its weight is {weight.dtype} on {weight.device}"
+    if id(weight) in shared:
+        return "its weight shares memory with another tensor"
+    outputs, inputs = weight.shape if is_out_by_in else weight.shape[::-1]
+    if outputs < PANEL_OUTPUTS or inputs < (1 if isinstance(module, nn.RNNBase) else PANEL_OUTPUTS):
+        return f"its weight is narrower than {PANEL_OUTPUTS}"
+    return None
+
+
+def _sharing_memory(model: nn.Module) -> set[int]:
+    """The ids of the model's tensors that overlap another. Packing one would part them."""
+    held = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    spans = defaultdict(list)
+    for key, tensor in {id(each): each for each in (*model.parameters(), *model.buffers(), *held)}.items():
+        if not nn.parameter.is_lazy(tensor) and has_address(tensor) and tensor.numel():
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            start = int(tensor.storage_offset()) * tensor.itemsize
+            spans[storage_identity(tensor)].append((start, start + (last + 1) * tensor.itemsize, key))
+    pairs = ((one, other) for group in spans.values() for one in group for other in group if one is not other)
+    return {one[2] for one, other in pairs if one[0] < other[1] and other[0] < one[1]}
+
+
+def watch_owners(model: nn.Module) -> None:
+    """Keeps `state_dict` plain, and `.to` from touching a weight that it leaves as it is."""
+    for module in model.modules():
+        if module is model or any(map(is_frozen, module._parameters.values())):
+            if _unpack_state not in module._state_dict_hooks.values():
+                module.register_state_dict_post_hook(_unpack_state)
+            entries.guard_conversions(module)
+
+
+def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Tied weights share one copy, by which `save_pretrained` knows them. `keep_vars` asks for the parameters."""
+    for name, value in state.items():
+        if type(value) is FrozenWeight and not isinstance(value, nn.Parameter):
+            key, dense = (id(state), id(value._bytes)), value.dense()
+            if (earlier := _copies.get(key)) is None or not _are_equal(earlier, dense):
+                earlier = _copies[key] = dense
+            state[name] = earlier
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.equal(one, other)
+
+
+def unpack_weights(module: nn.Module) -> None:
+    for weight in module._parameters.values():
+        if type(weight) is FrozenWeight:
+            with torch.inference_mode(False):
+                become(weight, weight.dense())
+    for key in [key for key, hook in module._state_dict_hooks.items() if hook is _unpack_state]:
+        del module._state_dict_hooks[key]
+
+
+def build_kernels(model: nn.Module) -> None:
+    """One that cannot be built is left to torch, as under `patch`."""
+    for operator in dict.fromkeys(name for module in model.modules() for name in _operators(module)):
+        device_obstacle(operator, torch.empty(0, device="cpu"), torch.float32, patched=True, load=True)
+
+
+def _operators(module: Any) -> Iterator[str]:
+    """Those that the module may call without gradients, apart from the packed ones and its children's."""
+    if str(type(module).forward.__module__).partition(".")[0] not in ("torch", "fusedops"):
+        yield from _ANSWERED_IN_INFERENCE
+    yield from (operator for kind, operator in _OPERATORS.items() if isinstance(module, kind))
+    if module.training and isinstance(module, (nn.Dropout, nn.RNNBase, nn.MultiheadAttention)):
+        yield "dropout"
+    blocks = vars(module)[PATCH].blocks.values() if PATCH in vars(module) else ()
+    operators = [block.operator if isinstance(block, ProvedBlock) else "gate_attention" for block in blocks]
+    yield from (operator for operator in operators if operator == "rms_norm")
+    if not all(is_frozen(weight) for each in module.modules() for weight in _matrices(each)):
+        yield from filter(None, operators)
+        yield from (operator for kind, operator in _OPERATORS_IF_DENSE.items() if isinstance(module, kind))
+        yield "matmul"
