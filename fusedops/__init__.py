@@ -4,6 +4,7 @@ from fusedops import build, composite, meta, nn, testing
 from fusedops._version import __version__
 from fusedops.build import BuildError
 from fusedops.defining import define
+from fusedops.fusing import fuse, scan
 from fusedops.loading import load, load_inline, load_library
 from fusedops.meta import DeclarationError
 from fusedops.ops.feedforward import fused_feedforward
@@ -30,6 +31,7 @@ __all__ = [
     "composite",
     "define",
     "freeze",
+    "fuse",
     "fused_feedforward",
     "fused_gate_attention",
     "fused_gated_feedforward",
@@ -41,6 +43,7 @@ __all__ = [
     "nn",
     "patch",
     "register_block",
+    "scan",
     "testing",
     "unpatch",
 ]

@@ -77,6 +77,7 @@ class LoadedOperator:
         self.origin: tuple[Path, str] | None = None  # a plugin's file, and its digest
         self.definition: list[Statement] = []  # if it is declared in Python
         self.in_format_3: KernelOp | None = None  # for stored programs: a Scan with plugin format 3's dtypes
+        self.imported_as: tuple[str, str] | None = None  # the module and name of the function that `fuse` compiled
         self._aliases: list[KernelOp] = []
         self.binder = Binder(meta)
         self.build = build

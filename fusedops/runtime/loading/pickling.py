@@ -1,7 +1,9 @@
 """An operator is pickled by reference, as a function is: by its names, and how to make it if it is not loaded."""
 
 import copyreg
+import importlib
 import pickle
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ def register_with_pickle() -> None:
 
 
 def _reduce(operator: LoadedOperator) -> tuple[Any, ...]:
+    if operator.imported_as and _imported(*operator.imported_as) is operator:
+        return import_operator, operator.imported_as
     path, digest = operator.origin or ("", "")
     arguments: list[Any] = [operator.library_name, operator.meta.name, str(path), digest]
     arguments += map(_pickled, operator.functions())
@@ -22,6 +26,21 @@ def _reduce(operator: LoadedOperator) -> tuple[Any, ...]:
     if any(kernels):
         arguments += [_pickled(kernels), [(statement.kind, statement.fields) for statement in operator.definition]]
     return restore, tuple(arguments)
+
+
+def _imported(module: str, qualified_name: str) -> LoadedOperator | None:
+    found: Any = sys.modules.get(module)
+    for name in (*qualified_name.split("."), "_operator"):
+        found = getattr(found, name, None)
+    return found
+
+
+def import_operator(module: str, qualified_name: str) -> LoadedOperator:
+    """Pickles name this function: it must keep its arguments, and a new name goes into stored/released.py."""
+    importlib.import_module(module)
+    if operator := _imported(module, qualified_name):
+        return operator
+    raise pickle.UnpicklingError(f"{module}.{qualified_name} is no longer an op made by fusedops.fuse")
 
 
 def restore(

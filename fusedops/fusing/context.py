@@ -1,0 +1,44 @@
+"""What a trace learns beside its graph, and how it refuses."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from fusedops.fusing.graph import Node, Source
+from fusedops.fusing.sizes import Axis, Size
+
+
+class Unsupported(BaseException):
+    """It becomes a DeclarationError. The function's own `except Exception` must not take another path because of it."""
+
+
+@dataclass(eq=False)
+class Context:
+    calls: list[str] = field(default_factory=list)  # the function's calls of torch, which identify it
+    requirements: dict[Size, str] = field(default_factory=dict)  # sizes that may not be negative, and what needs that
+    histories: list[tuple[Size, ...]] = field(default_factory=list)  # shapes of vector states over all steps
+    written: set[Node | Source] = field(default_factory=set)  # what the states and outputs so far compute
+    attributes: set[str] = field(default_factory=set)  # those of type int, which may be negative
+    has_float64: bool = False
+    uses_rest_size: bool = False
+    # Inside a scan's step: its loop variable, and what marks the tensors that it makes.
+    time: Axis | None = None
+    step: object = None
+    is_in_call: bool = False
+    is_grad_enabled: bool = True
+
+
+active: ContextVar[Context | None] = ContextVar("fuse", default=None)
+
+
+def current() -> Context:
+    if (context := active.get()) is None:
+        raise RuntimeError("this tensor or size was made while fuse traced a function, and has no value outside it")
+    return context
+
+
+def require(size: Size, reason: str) -> None:
+    """That the size is not negative. Where that depends on the call, the kernel checks it."""
+    if size.constant < 0 and all(factor < 0 for _, factor in size.terms):
+        raise Unsupported(f"{reason} needs {size} >= 0")
+    if size.constant < 0 or any(factor < 0 for _, factor in size.terms):
+        current().requirements.setdefault(size, reason)

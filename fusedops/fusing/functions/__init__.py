@@ -1,0 +1,6 @@
+"""torch's functions and methods on traced tensors. Importing the modules fills the two tables."""
+
+from fusedops.fusing.functions import activations, elementwise, factories, products, reductions, views
+from fusedops.fusing.functions.table import FUNCTIONS, METHODS
+
+__all__ = ["FUNCTIONS", "METHODS", "activations", "elementwise", "factories", "products", "reductions", "views"]

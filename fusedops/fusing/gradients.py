@@ -1,0 +1,102 @@
+"""Reverse-mode differentiation of a graph.
+
+The gradient of a tensor in memory is another such tensor, with a write for each load of the first. That of a state is
+a state of a loop which runs the other way.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from fusedops.fusing.graph import (
+    Node,
+    Recurrence,
+    Source,
+    Write,
+    constant,
+    equal,
+    inputs_of,
+    load,
+    new_state,
+    nodes_of,
+    reachable,
+    reduce,
+    where,
+)
+from fusedops.fusing.primitives import PRIMITIVES, STEERING
+from fusedops.fusing.sizes import Axis, axes_of
+
+
+def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
+    """From the gradient of each output, that of each input which one reaches."""
+    active = _active(upstream)
+    gradients = dict(upstream) | _adjoints(
+        [item for item in active if isinstance(item, Source) and item not in upstream]
+    )
+    terms: defaultdict[Node, list[Node]] = defaultdict(list)
+
+    def add(target: Node, gradient: Node | None, axes: Iterable[Axis]) -> None:
+        if gradient and target in active:
+            terms[target].append(reduce("sum", gradient, set(axes) - target.axes))
+
+    for source, gradient in gradients.items():
+        for write in source.writes:
+            incoming = load(gradient, write.at)
+            add(write.value, incoming, [*axes_of(write.at), *incoming.axes])
+    for node in reversed(nodes_of(upstream)):
+        if node in terms:
+            total = functools.reduce(operator.add, terms[node])
+            if node.source:
+                gradients[node.source].writes.append(Write(node.data[1], total))
+                continue
+            for arg, each in zip(node.args, _derivative(node, total), strict=True):
+                add(arg, each, node.axes | node.reduced)
+    return {source: gradient for source, gradient in gradients.items() if source.role == "input"}
+
+
+def _derivative(node: Node, gradient: Node) -> tuple[Node | None, ...]:
+    if node.op == "sum":
+        return (gradient,)
+    if node.reduced:  # ties share the gradient evenly
+        chosen = where(equal(node.args[0], node), constant(1), 0)
+        return (gradient / reduce("sum", chosen, node.reduced) * chosen,)
+    derivative = PRIMITIVES[node.op].derivative
+    assert derivative
+    return derivative(gradient, node, *node.args)
+
+
+def _differentiable_inputs(item: Node | Source) -> list[Node | Source]:
+    if item.kind != "real" or (isinstance(item, Node) and item.op in ("detach", "shift")):
+        return []
+    if isinstance(item, Node) and item.op in STEERING:
+        return [item.args[1]]
+    return [each for each in inputs_of(item) if each.kind == "real"]
+
+
+def _active(outputs: Iterable[Source]) -> dict[Node | Source, None]:
+    """What lies on a differentiable path from an input to an output, as an ordered set."""
+    upward = reachable(outputs, _differentiable_inputs)
+    users = defaultdict(list)
+    for item in upward:
+        for each in _differentiable_inputs(item):
+            users[each].append(item)
+    inputs = [item for item in upward if isinstance(item, Source) and item.role == "input"]
+    return dict.fromkeys(reachable(inputs, users.__getitem__))
+
+
+def _adjoints(sources: list[Source]) -> dict[Source, Source]:
+    adjoints: dict[Source, Source] = {}
+    loops: dict[Recurrence, Recurrence] = {}
+    for source in sources:
+        if forward := source.recurrence:
+            assert source.first and source.last
+            backward = loops.setdefault(forward, Recurrence(forward.time, not forward.reverse, forward))
+            first = Source("temporary", source.shape, "real")
+            state = new_state(backward, first)
+            assert state.last
+            adjoints |= {source: state, source.last: first, source.first: state.last}
+    for source in sources:
+        if source not in adjoints:
+            adjoints[source] = Source("output" if source.role == "input" else "temporary", source.shape, "real")
+    return adjoints

@@ -1,0 +1,110 @@
+// One call of a generated kernel: its tensors, as arrays of the types that it computes in.
+#pragma once
+
+#include <fusedops/detail/fuse/blocks.h>
+#include <fusedops/extension.h>
+
+FUSEDOPS_BEGIN_WRAPPER
+namespace fusedops::fuse {
+
+using Shape = std::vector<int64_t>;
+
+// The dimensions that `...` stands for, in a tensor with `before` declared ones before it and `after` after it.
+inline Shape rest_of(const Tensor& tensor, int before, int after) {
+  return Shape(tensor.sizes().begin() + before, tensor.sizes().end() - after);
+}
+
+inline int64_t volume(const Shape& shape) {
+  int64_t product = 1;
+  for (const int64_t size : shape) {
+    product = checked_product({product, size});
+  }
+  return product;
+}
+
+inline Shape around(Shape before, const Shape& rest, const Shape& after) {
+  before.insert(before.end(), rest.begin(), rest.end());
+  before.insert(before.end(), after.begin(), after.end());
+  return before;
+}
+
+inline void require(bool holds, const char* message) {
+  if (!holds) {
+    throw std::runtime_error(message);
+  }
+}
+
+inline ScalarType floating(const Tensor& tensor, const char* op) {
+  FUSEDOPS_DISPATCH_FLOATING(tensor.scalar_type(), op, [] {});
+  return tensor.scalar_type();
+}
+
+class Call {
+ public:
+  Call(std::initializer_list<Tensor> inputs, Needs needs) : inputs_(inputs), needs_(needs) {}
+
+  void declare_output(Shape shape, ScalarType dtype) {
+    wanted_ |= uint64_t(needs_[outputs_.size()]) << outputs_.size();
+    outputs_.push_back({std::move(shape), dtype, std::nullopt});
+  }
+
+  // Whether any of the outputs in these bits is wanted.
+  FUSEDOPS_INLINE bool wants(uint64_t outputs) const { return (wanted_ & outputs) != 0; }
+
+  template <typename E>
+  const E* input(int index) {
+    return static_cast<const E*>(converted(inputs_[index], kDType<E>).data_ptr());
+  }
+
+  // Null if it is not wanted.
+  template <typename E>
+  E* output(int index) {
+    return static_cast<E*>(allocate_output(index, kDType<E>));
+  }
+
+  Tensor result(int index) {
+    Output& output = outputs_[index];
+    if (!needs_[index]) {
+      return Tensor();
+    }
+    if (!output.tensor) {  // only another value of a boolean attribute gives it one
+      allocate_output(index, output.dtype);
+      torch::stable::zero_(*output.tensor);
+    }
+    return converted(*output.tensor, output.dtype);
+  }
+
+ private:
+  struct Output {
+    Shape shape;
+    ScalarType dtype;
+    std::optional<Tensor> tensor;
+  };
+
+  template <typename E>
+  static constexpr ScalarType kDType = std::is_same_v<E, int64_t>  ? ScalarType::Long
+                                       : std::is_same_v<E, double> ? ScalarType::Double
+                                                                   : ScalarType::Float;
+
+  static const Tensor& converted(Tensor& tensor, ScalarType dtype) {
+    if (tensor.scalar_type() != dtype) {
+      Tensor copy = allocate(tensor, tensor.sizes(), dtype);
+      torch::stable::copy_(copy, tensor);
+      tensor = copy;
+    }
+    return tensor;
+  }
+
+  void* allocate_output(int index, ScalarType dtype) {
+    Output& output = outputs_[index];
+    return needs_[index] ? output.tensor.emplace(allocate(inputs_[0], output.shape, dtype)).data_ptr() : nullptr;
+  }
+
+  std::vector<Tensor> inputs_;
+  std::vector<Output> outputs_;
+  Needs needs_;
+  uint64_t wanted_ = 0;
+};
+
+}  // namespace fusedops::fuse
+FUSEDOPS_END_WRAPPER

@@ -1,0 +1,185 @@
+// The values that generated loops compute with, and the primitives that the toolkit's vectors lack.
+//
+// Reals, integers and truths have the same number of lanes, so an Ints<float> is two registers wide. In memory a truth
+// is a real that is 0 or 1.
+#pragma once
+
+#include <fusedops/detail/elementwise/vector_lanes.h>
+
+#include <cmath>
+#include <limits>
+
+namespace fusedops::fuse {
+
+using cpu::broadcast;
+using cpu::kLanes;
+
+template <typename T>
+using Reals = cpu::Vec<T>;
+template <typename T>
+using Truths = cpu::IntVec<T>;
+template <typename T>
+using Maths = ::fusedops::detail::elementwise::Lanes<Reals<T>>;
+
+// A struct, since gcc compares vectors that are wider than a register one lane at a time.
+template <typename T>
+struct Ints {
+  using Part = cpu::Vec<int64_t>;
+  static constexpr int kParts = sizeof(int64_t) / sizeof(T);
+  Part parts[kParts];
+
+  FUSEDOPS_INLINE int64_t operator[](int lane) const { return parts[lane / kLanes<int64_t>][lane % kLanes<int64_t>]; }
+};
+
+// Lane for lane, between a register of T's width and Ints or doubles.
+template <typename Element, typename T>
+using Widened = typename cpu::VectorOf<Element, kLanes<T> * sizeof(Element)>::type;
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+template <typename T, typename Function>
+FUSEDOPS_INLINE Ints<T> by_part(Function function, const Ints<T>& a, const Ints<T>& b) {
+  Ints<T> result;
+  FUSEDOPS_UNROLL
+  for (int part = 0; part < Ints<T>::kParts; ++part) {
+    result.parts[part] = function(a.parts[part], b.parts[part]);
+  }
+  return result;
+}
+
+template <typename T>
+FUSEDOPS_INLINE Ints<T> ints(int64_t value) {
+  return by_part([=](auto, auto) { return cpu::broadcast(value); }, Ints<T>{}, Ints<T>{});
+}
+
+template <typename T, typename V>
+FUSEDOPS_INLINE Ints<T> to_ints(V values) {
+  return __builtin_bit_cast(Ints<T>, __builtin_convertvector(values, Widened<int64_t, T>));
+}
+
+template <typename V, typename T>
+FUSEDOPS_INLINE V from_ints(const Ints<T>& values) {
+  return __builtin_convertvector(__builtin_bit_cast(Widened<int64_t, T>, values), V);
+}
+
+// Unsigned, so that overflow wraps as torch's does.
+#define FUSEDOPS_DETAIL_ARITHMETIC(op)                                                                                \
+  template <typename T>                                                                                               \
+  FUSEDOPS_INLINE Ints<T> operator op(const Ints<T>& a, const Ints<T>& b) {                                           \
+    using Bits = cpu::Vec<uint64_t>;                                                                                  \
+    return by_part([](auto x, auto y) { return (decltype(x))(cpu::bit_cast<Bits>(x) op cpu::bit_cast<Bits>(y)); }, a, \
+                   b);                                                                                                \
+  }
+FUSEDOPS_DETAIL_ARITHMETIC(+)
+FUSEDOPS_DETAIL_ARITHMETIC(-)
+FUSEDOPS_DETAIL_ARITHMETIC(*)
+FUSEDOPS_DETAIL_ARITHMETIC(&)
+FUSEDOPS_DETAIL_ARITHMETIC(|)
+FUSEDOPS_DETAIL_ARITHMETIC(^)
+#undef FUSEDOPS_DETAIL_ARITHMETIC
+
+#define FUSEDOPS_DETAIL_COMPARISON(op)                                                 \
+  template <typename T>                                                                \
+  FUSEDOPS_INLINE Truths<T> operator op(const Ints<T>& a, const Ints<T>& b) {          \
+    return from_ints<Truths<T>>(by_part([](auto x, auto y) { return x op y; }, a, b)); \
+  }
+FUSEDOPS_DETAIL_COMPARISON(<)
+FUSEDOPS_DETAIL_COMPARISON(<=)
+FUSEDOPS_DETAIL_COMPARISON(==)
+FUSEDOPS_DETAIL_COMPARISON(!=)
+#undef FUSEDOPS_DETAIL_COMPARISON
+
+template <typename T>
+FUSEDOPS_INLINE Ints<T> operator-(const Ints<T>& a) {
+  return Ints<T>{} - a;
+}
+
+// first, first + 1, ...
+template <typename T>
+FUSEDOPS_INLINE Ints<T> count_from(int64_t first) {
+  return ints<T>(first) + to_ints<T>(cpu::lane_indices<T>());
+}
+
+template <typename Mask, typename V>
+FUSEDOPS_INLINE V where(Mask condition, V a, V b) {
+  return condition ? a : b;
+}
+
+template <typename Mask, typename T>
+FUSEDOPS_INLINE Ints<T> where(Mask condition, Ints<T> a, Ints<T> b) {
+  return b ^ ((a ^ b) & to_ints<T>(condition));
+}
+
+// A NaN on either side is the result.
+template <typename V>
+FUSEDOPS_INLINE V maximum(V a, V b) {
+  return where((b < a) | (a != a), a, b);
+}
+
+template <typename V>
+FUSEDOPS_INLINE V minimum(V a, V b) {
+  return where((a < b) | (a != a), a, b);
+}
+
+// Python's `//`, which torch's follows.
+inline int64_t floor_divide(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) {
+    return b == 0 ? 0 : int64_t(-uint64_t(a));
+  }
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+template <typename T>
+[[gnu::noinline]] Ints<T> floor_divide(Ints<T> a, Ints<T> b) {
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    a.parts[lane / kLanes<int64_t>][lane % kLanes<int64_t>] = floor_divide(a[lane], b[lane]);
+  }
+  return a;
+}
+
+// For the rarer functions of the C library.
+template <typename Function, typename V, typename... Rest>
+[[gnu::noinline]] V by_lane(Function function, V x, Rest... rest) {
+  for (int lane = 0; lane < kLanes<cpu::Element<V>>; ++lane) {
+    x[lane] = function(x[lane], rest[lane]...);
+  }
+  return x;
+}
+
+// What a cast to the narrower type S leaves of each lane.
+template <typename S, typename V>
+FUSEDOPS_INLINE V rounded(V x) {
+  if constexpr (sizeof(S) == 4) {
+    return __builtin_convertvector(__builtin_convertvector(x, Widened<float, cpu::Element<V>>), V);
+  } else if constexpr (sizeof(x[0]) == 4) {
+    return cpu::rounded_to<S>(x);
+  } else {
+    return by_lane([](double lane) { return cpu::rounded_to<S>(cpu::broadcast(float(lane)))[0]; }, x);
+  }
+}
+
+// Loads and stores take the count of for_each_group, and T tells how many lanes integers have.
+template <typename T, typename Count>
+FUSEDOPS_INLINE Reals<T> load(const T* source, Count count) {
+  return cpu::load(source, count);
+}
+
+template <typename T, typename Count>
+FUSEDOPS_INLINE Ints<T> load(const int64_t* source, Count count) {
+  Ints<T> values = {};
+  std::memcpy(&values, source, count * sizeof(int64_t));
+  return values;
+}
+
+template <typename T, typename Count>
+FUSEDOPS_INLINE void store(T* target, Reals<T> values, Count count) {
+  cpu::store(target, values, count);
+}
+
+template <typename T, typename Count>
+FUSEDOPS_INLINE void store(int64_t* target, const Ints<T>& values, Count count) {
+  std::memcpy(target, &values, count * sizeof(int64_t));
+}
+
+}  // namespace fusedops::fuse
