@@ -105,7 +105,8 @@ def broadcast_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
         given = {size for size in sizes if size is not None}
         if len(given if REST in given else given - {ONE}) > 1:
             raise Unsupported(
-                f"the shapes {' and '.join(map(shape_text, shapes))} do not broadcast. Sizes that are equal need one name"
+                f"the shapes {' and '.join(map(shape_text, shapes))} do not broadcast. "
+                "Sizes that are equal need one name"
             )
         result.append(next(iter(given - {ONE}), ONE))
     return tuple(reversed(result))

@@ -38,7 +38,7 @@ class Compiled:
 
     @cached_property
     def digest(self) -> str:
-        """Of the declaration and the function's calls of torch. Stored programs hold it, so its recipe may never change."""
+        """Of the declaration and the calls of torch. Stored programs hold it, so how it is made may never change."""
         meta, shapes = self.signature.meta, self.signature.shapes
         slots = [[slot.name, slot.dtype, shape_text(shapes[slot.name])] for slot in (*meta.inputs, *meta.outputs)]
         parts = [meta.name, slots, self.signature.attribute_texts, [trace.context.calls for trace in self.traces]]

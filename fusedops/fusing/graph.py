@@ -150,7 +150,7 @@ def load(source: Source, index: Index) -> Node:
 def apply(op: str, *operands: Operand, kind: Kind | None = None) -> Node:
     """An elementwise node. Plain numbers take the kind of the last operand that is a node."""
     values = operands[op == "where" :]
-    given = next((each.kind for each in reversed(values) if isinstance(each, Node)), "real")
+    given: Kind = next((each.kind for each in reversed(values) if isinstance(each, Node)), "real")
     args = tuple(each if isinstance(each, Node) else constant(each, given) for each in operands)
     if op == "mul" and constant(1, given) in args:
         return args[args[0] is constant(1, given)]
@@ -187,7 +187,7 @@ def inputs_of(item: Node | Source) -> list[Node | Source]:
 
 def reachable(roots: Iterable[Any], edges: Callable[[Any], Iterable[Any]] = inputs_of) -> list[Any]:
     """Each item once, and after its edges, except around a cycle."""
-    seen, order = set(), []
+    seen, order = set(), list[Any]()
     stack = [(None, iter(roots))]
     while stack:
         for item in stack[-1][1]:

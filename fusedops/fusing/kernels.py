@@ -159,9 +159,8 @@ class _Kernel:
         lines, count = self.lines, steps.recurrence.time.size.cpp
 
         def at_step(nest: Nest, is_reversed: bool) -> None:
-            lines.add(
-                f"const Range range{nest.loops[0].number} = one_step({f'{count} - 1 - step' if is_reversed else 'step'});"
-            )
+            time = f"{count} - 1 - step" if is_reversed else "step"
+            lines.add(f"const Range range{nest.loops[0].number} = one_step({time});")
             self._items(nest.body, checked)
 
         before, after = self._memory.around[steps]
@@ -188,7 +187,8 @@ class _Kernel:
             if (plan := self._plans.get(task)) and plan.merged and plan.result:
                 partial = plan.merged.buffer
                 dims = _dims(axes_of(plan.result.index), plan.result.window, plan.result, plan.merged)
-                arguments = f"{pointer(plan.result)}, {pointer(plan.merged)}, {dims}, {partial.layers}, {partial.name}.stride(0)"
+                arguments = f"{pointer(plan.result)}, {pointer(plan.merged)}, {dims}, "
+                arguments += f"{partial.layers}, {partial.name}.stride(0)"
                 self.lines.add(f"if ({wants(plan.needed_by)}) merge<{OPERATIONS[task.value.op]}>({arguments});")
 
     def _statement(self, tasks: list[Task]) -> None:

@@ -171,9 +171,7 @@ class Memory:
             is_settled = True
             for plan in reversed(self.plans.values()):
                 plan.needed_by |= plan.result.buffer.needed_by if plan.result else 0
-                for each in (
-                    *(access.buffer for access in plan.operands.values()),
-                    *map(self.plans.__getitem__, plan.inputs),
-                ):
+                read: list[Buffer | Plan] = [access.buffer for access in plan.operands.values()]
+                for each in read + [self.plans[task] for task in plan.inputs]:
                     is_settled &= each.needed_by | plan.needed_by == each.needed_by
                     each.needed_by |= plan.needed_by

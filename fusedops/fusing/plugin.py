@@ -208,10 +208,10 @@ def _host(
             )
             lines.add(f"call.declare_output({_shape_cpp(each.shape)}, {dtype});")
         arguments = ", ".join(["call", *sizes, *(f"n_{attr.name}" for attr in meta.attrs)])
-        for trace, body in zip(traces, bodies, strict=True):
+        for trace, kernel in zip(traces, bodies, strict=True):
             tests = [f"{'' if value else '!'}n_{flag}" for flag, value in trace.flags.items()]
             tests += [] if first is None else [f"acc == ScalarType::{'Double' if trace.is_float64 else 'Float'}"]
-            call = f"{kernels[tuple(body)]}<{'double' if trace.is_float64 or is_wide else 'float'}>({arguments});"
+            call = f"{kernels[tuple(kernel)]}<{'double' if trace.is_float64 or is_wide else 'float'}>({arguments});"
             lines.add(f"if ({' && '.join(tests)}) {call}" if tests else call)
         results = ", ".join(f"call.result({at})" for at in range(len(outputs)))
         lines.add(f"return {results if len(outputs) == 1 else f'{{{results}}}'};")

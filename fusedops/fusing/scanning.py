@@ -110,7 +110,7 @@ def _sliced(x: Array, place: int, time: Axis) -> Array:
         x = reading(stored(x), x.dtype)
     now = Position(ZERO, time)
     shape, cuts = ([*each[:place], *each[place + 1 :]] for each in (x.shape, x.cuts))
-    return Array(shape, x.dtype, lambda index: x.at((*index[:place], now, *index[place:])), cuts)  # type: ignore[arg-type]
+    return Array(shape, x.dtype, lambda index: x.at((*index[:place], now, *index[place:])), cuts)
 
 
 def _stacked(y: Array, place: int, time: Axis) -> Array:

@@ -9,6 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from fusedops.fusing.graph import Node, Recurrence, Source, reachable
 from fusedops.fusing.sizes import ZERO, Axis, Index, Position, whole
@@ -108,7 +109,7 @@ class Schedule:
 
     def _ready(self, pending: list[Task], admits: Callable[[Task], bool], axes: Iterable[Axis] | None) -> list[Task]:
         """The admitted tasks that can run now, in one loop over these axes. None stands for no common loop."""
-        waiting, group, cut = set(pending), {}, frozenset(axes or ())
+        waiting, group, cut = set(pending), dict[Task, None](), frozenset(axes or ())
         for task in pending:
             if admits(task) and all(
                 other not in waiting
@@ -119,7 +120,7 @@ class Schedule:
         return list(group)
 
     def _with_recurrences(self, tasks: list[Task]) -> list[Item]:
-        updates = defaultdict(list)
+        updates: defaultdict[Any, list[Task]] = defaultdict(list)
         for task in tasks:
             if task.recurrence:
                 updates[task.recurrence].append(task)

@@ -103,7 +103,7 @@ def _attribute_text(parameter: inspect.Parameter) -> str:
     text, default = f"{parameter.name}: {_TYPES[spelled]}", parameter.default
     if default is parameter.empty:
         return f"Required({text})"
-    if not isinstance(default, {"bool": bool, "int": int, "float": int | float}[spelled]):  # type: ignore[arg-type]
+    if not isinstance(default, {"bool": bool, "int": int, "float": int | float}[spelled]):
         raise DeclarationError(f"the attribute `{parameter.name}` is a {spelled}, but its default is {default!r}")
     return f"{text} = {repr({'bool': bool, 'int': int, 'float': float}[spelled](default)).lower()}"
 

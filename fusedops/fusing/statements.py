@@ -169,9 +169,8 @@ class Statement:
         for number, task in enumerate(self._reductions):
             kept = task.value
             is_long = kept.op == "sum" and self._layout.is_small(kept) and not task.reduced <= self._window.keys()
-            lines.append(
-                f"Total<{OPERATIONS[kept.op]}, T, {_VECTORS[kept.kind]}, {group}, {str(is_long).lower()}> total{number};"
-            )
+            arguments = [OPERATIONS[kept.op], "T", _VECTORS[kept.kind], group, str(is_long).lower()]
+            lines.append(f"Total<{', '.join(arguments)}> total{number};")
         return lines
 
     def _results(self) -> list[str]:
@@ -185,6 +184,7 @@ class Statement:
                 total = f"total{number}.whole()"
                 line = f"accumulate<{operation}>({address}, {total});" if plan.partial else f"*({address}) = {total};"
             else:
-                line = f"{f'accumulate<{operation}, T>' if plan.partial else 'store<T>'}({address} + lane, total{number}[u], count);"
+                write = f"accumulate<{operation}, T>" if plan.partial else "store<T>"
+                line = f"{write}({address} + lane, total{number}[u], count);"
             lines.append(self._guarded(plan.needed_by, line))
         return lines

@@ -140,7 +140,7 @@ class Tasks:
 
     def _find_cycles(self) -> set[Node]:
         """The nodes that a step must compute between its states and their next values."""
-        updates = defaultdict(list)
+        updates: defaultdict[Recurrence, list[Node]] = defaultdict(list)
         for source in self.written:
             if source.recurrence:
                 updates[source.recurrence] += [write.value for write, _ in self._writes[source]]
@@ -203,7 +203,7 @@ def _ordered_writes(source: Source) -> list[tuple[Write, bool]]:
         by_index[at].append(value)
     writes = [Write(at, functools.reduce(operator.add, values)) for at, values in by_index.items()]
     if not (setting := next(_covers(writes, source.shape), None)):
-        time = source.recurrence and source.recurrence.time
+        time = source.recurrence.time if source.recurrence else None
         setting = [Write(whole(source.shape, [time]), constant(0, source.kind))]
     return [*((write, False) for write in setting), *((write, True) for write in writes if write not in setting)]
 
@@ -216,9 +216,9 @@ def _covers(writes: list[Write], shape: tuple[Size, ...], dim: int = 0, start: S
         return
     for length in dict.fromkeys(_length(write.at[dim]) for write in writes if write.at[dim].offset == start):
         layer = [write for write in writes if (write.at[dim].offset, _length(write.at[dim])) == (start, length)]
-        if length != ZERO and (inner := next(_covers(layer, shape, dim + 1), None)):
-            if (rest := next(_covers(writes, shape, dim, start + length), None)) is not None:
-                yield inner + rest
+        inner = None if length == ZERO else next(_covers(layer, shape, dim + 1), None)
+        if inner and (rest := next(_covers(writes, shape, dim, start + length), None)) is not None:
+            yield inner + rest
 
 
 def _length(position: Position) -> Size:

@@ -27,7 +27,6 @@ def matmul(input: Array, other: Array) -> Array:
 
 
 implements("__rmatmul__")(lambda input, other: matmul(other, input))
-implements("outer")(lambda input, vec2: einsum("i,j->ij", input, vec2))
 
 
 @implements("F.linear")
@@ -92,3 +91,6 @@ def einsum(equation: str, *operands: Any) -> Array:
         labels = [label for label in order if label in wanted or any(label in later for _, later in others[at + 1 :])]
         result = reduced("sum", result, [dim for dim, label in enumerate(order) if label not in labels], False)
     return numeric(lambda x: x, _aligned(result, labels, wanted))
+
+
+implements("outer")(lambda input, vec2: einsum("i,j->ij", input, vec2))

@@ -24,7 +24,7 @@ from fusedops.fusing.functions.elementwise import (
 )
 from fusedops.fusing.functions.factories import counting
 from fusedops.fusing.functions.table import implements
-from fusedops.fusing.graph import Node, apply, equal, is_nan, where
+from fusedops.fusing.graph import Kind, Node, apply, equal, is_nan, where
 from fusedops.fusing.numbers import number_of, size_of
 from fusedops.fusing.sizes import ONE, REST, shape_text
 
@@ -177,7 +177,7 @@ def _positions(input: Array, dim: Any) -> Array:
 
 def _first_extreme(op: str, input: Array, dim: Any, keepdim: bool) -> Array:
     _extreme(op, input, dim, keepdim)  # for its checks
-    kind = "real" if input.kind == "real" else "int"
+    kind: Kind = "real" if input.kind == "real" else "int"
     input = input if input.kind != "bool" else cast(input, torch.int64)
 
     def candidate(x: Node, best: Node, at: Node) -> Node:
