@@ -4,9 +4,7 @@ Torch's generator then ends where its own dropout would leave it. Whoever draws 
 checkpointing saves the same tensors in both of its runs.
 """
 
-import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Callable
 
@@ -15,6 +13,7 @@ from torch import Generator, Tensor
 
 from fusedops import _torch
 from fusedops._forking import no_fork
+from fusedops.ops import _generator
 from fusedops.ops._builtin import builtin
 from fusedops.ops._dropout import draw_seeds, pack_mask
 from fusedops.runtime.calling import formula
@@ -22,7 +21,6 @@ from fusedops.runtime.calling import formula
 ops = builtin("dropout")
 
 _STATE_BYTES = 5056
-_DRAWING_NAMES = frozenset(["dropout", "dropout_", "scaled_dot_product_attention", "bernoulli_"])
 
 
 def takes_seeds(x: Tensor) -> bool:
@@ -62,34 +60,9 @@ def _draw_mask(count: int, rate: float, generator: Generator) -> Tensor:
         return torch.zeros((count + 7) // 8, dtype=torch.uint8, device="cpu")
     if not _needs_torch_ops() and _matches_torch():
         with no_fork:
-            mask = _by_kernel(count, rate, generator)
+            mask = _generator.advance(generator, lambda state: ops.draw_mask(state, count, rate))
             return _by_bernoulli(count, rate, generator) if mask is None else mask
     return _by_dropout(count, rate) if generator is torch.default_generator else _by_bernoulli(count, rate, generator)
-
-
-def _by_kernel(count: int, rate: float, generator: Generator) -> Tensor | None:
-    """None if another thread got in the way. The caller's lock keeps out our own threads, but not torch's draws.
-
-    Python can neither hold the generator's lock nor swap its state in one step. So the new state is stored only if the
-    old one still stands and no thread is on its way to a draw, and nothing between those steps lets go of the GIL.
-    """
-    before = generator.get_state()
-    mask: Tensor
-    mask, after = ops.draw_mask(before, count, rate)
-    if _another_thread_is_in_dropout():
-        return None
-    now = generator.get_state()
-    if ctypes.string_at(now.data_ptr(), _STATE_BYTES) != ctypes.string_at(before.data_ptr(), _STATE_BYTES):
-        return None
-    generator.set_state(after)
-    return mask
-
-
-def _another_thread_is_in_dropout() -> bool:
-    """A thread inside one of torch's functions shows as the Python function that called it."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return any(not _DRAWING_NAMES.isdisjoint(frame.f_code.co_names) for frame in frames.values())
 
 
 def _by_bernoulli(count: int, rate: float, generator: Generator) -> Tensor:

@@ -132,15 +132,15 @@ def test_checkpointing_may_run_ours_and_then_torchs(dropout_case):
     assert_as_in_torch(dropout_case, run)
 
 
-@pytest.mark.parametrize("reason", ["_another_thread_is_in_dropout", "_needs_torch_ops"])
-def test_a_second_run_saves_the_same_where_torch_has_to_draw(dropout_case, reason, monkeypatch):
+@pytest.mark.parametrize(("reason", "answer"), [("_generator.advance", None), ("_needs_torch_ops", True)])
+def test_a_second_run_saves_the_same_where_torch_has_to_draw(dropout_case, reason, answer, monkeypatch):
     arguments = dropping(dropout_case, **MEDIUM)
 
     def run(function):
         function, tensors = of_tensors(function, arguments)
         out = checkpoint(function, *tensors, use_reentrant=False)
         with monkeypatch.context() as patch:
-            patch.setattr(_masks, reason, lambda: True)
+            patch.setattr(f"fusedops.ops._masks.{reason}", lambda *args: answer)
             return out, gradients(out, arguments)
 
     assert_as_in_torch(dropout_case, run)
@@ -153,7 +153,7 @@ def test_the_formula(dropout_case, monkeypatch):
 
 def test_a_torch_that_draws_differently(dropout_case, monkeypatch):
     monkeypatch.setattr(_masks, "_matches_torch", lambda: False)
-    monkeypatch.delattr(_masks, "_by_kernel")
+    monkeypatch.delattr(_masks, "_generator")
     assert_as_in_torch(dropout_case, functools.partial(results, arguments=dropping(dropout_case, **MEDIUM)))
 
 

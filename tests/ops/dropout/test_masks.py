@@ -3,13 +3,14 @@
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from fusedops.nn.functional import dropout
-from fusedops.ops import _masks
+from fusedops.ops import _generator, _masks
 from fusedops.ops._dropout import keep_mask
 from tests.contract.checks import assert_identical, threads
 from tests.op_calls import profiled_calls
@@ -50,11 +51,35 @@ def test_a_spare_normal_number_stays_in_the_generator():
     assert_draws_as_torch(generator, 100, 0.5)
 
 
-def test_the_kernel_draws_an_ordinary_calls_mask():
-    dropout(torch.ones(10))
+@pytest.fixture
+def no_earlier_threads(monkeypatch):
+    """Whichever threads pytest and other tests have left behind count as waiting."""
+    earlier = [frame.f_code for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    is_waiting = _generator._is_waiting
+    monkeypatch.setattr(_generator, "_is_waiting", lambda frame: frame.f_code in earlier or is_waiting(frame))
+
+
+def kernel_draws():
+    """Whether it does within a few calls. A thread that stirs during one leaves that one to torch."""
     with profiled_calls() as calls:
-        dropout(torch.ones(10))
-    assert [call.name.split("::")[1] for call in calls] == ["draw_mask", "dropout"]
+        for _ in range(20):
+            dropout(torch.ones(10))
+            time.sleep(0.001)
+    return any(call.name.endswith("::draw_mask") for call in calls)
+
+
+def test_the_kernel_draws_only_while_other_threads_wait(no_earlier_threads):
+    dropout(torch.ones(10))
+    assert kernel_draws()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert kernel_draws()
+        # For all that its frame shows, this thread could be inside torch.rand.
+        started, lock = threading.Event(), threading.Lock()
+        with lock:
+            pool.submit(lambda: (started.set(), lock.acquire()))
+            started.wait()
+            assert not kernel_draws()
 
 
 @pytest.mark.parametrize("differs", ["nothing", "_by_bernoulli", "_by_dropout", "_by_attention"])
@@ -78,7 +103,7 @@ def test_the_first_call_of_a_process_is_torchs_too():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_a_draw_that_comes_between_reading_and_storing_the_state_keeps_its_words(monkeypatch):
+def test_a_draw_that_comes_between_reading_and_storing_the_state_keeps_its_words(no_earlier_threads, monkeypatch):
     x, kernel, others = torch.ones(500), _masks.ops.draw_mask, []
     dropout(x)
     monkeypatch.setattr(_masks.ops, "draw_mask", lambda *args: others.append(torch.rand(4)) or kernel(*args))
@@ -88,8 +113,14 @@ def test_a_draw_that_comes_between_reading_and_storing_the_state_keeps_its_words
     assert_identical((others, got), ([torch.rand(4)], torch.nn.functional.dropout(x)))
 
 
-@pytest.mark.parametrize("other", [dropout, torch.nn.functional.dropout], ids=["ours", "torchs"])
-def test_threads_share_out_the_masks_that_one_thread_would_draw(other):
+def dropout_by_rand(x):
+    return 2 * x * (torch.rand(x.shape, dtype=torch.float64) < 0.5)
+
+
+@pytest.mark.parametrize(
+    "other", [dropout, torch.nn.functional.dropout, dropout_by_rand], ids=["ours", "torchs", "rand"]
+)
+def test_threads_share_out_the_masks_that_one_thread_would_draw(other, no_earlier_threads):
     x, calls = torch.ones(3000), 300
 
     def masks(function):
