@@ -10,6 +10,11 @@ namespace {
 // A chunk's projections in inference, for each multiprocessor: enough work to make the launches negligible.
 constexpr int64_t kChunkBytesPerMultiprocessor = 2 << 20;
 
+// One running sum over all keys would be off by several units in float's last place. The backward subtracts g . out
+// from numbers that are close to it, and so magnifies that error.
+template <class T>
+constexpr bool kSumsStepsApart = std::is_same_v<T, float>;
+
 // float and double stay within the 64 KiB of shared memory of compute capability 7.5.
 template <class T, int Width>
 constexpr auto shape_of() {
@@ -147,12 +152,21 @@ __global__ void __launch_bounds__(kThreads, S::kBlocks) forward_kernel(const __g
       maximum[line] = highest[line];
       sum[line] *= decay[line];
     });
-    out.for_each([&](int line, int, A& value) { value *= decay[line]; });
+    if constexpr (!kSumsStepsApart<T>) {
+      out.for_each([&](int line, int, A& value) { value *= decay[line]; });
+    }
     weights.for_each([&](int line, int, A& score) {
       score = fast_exp2(score - maximum[line]);
       sum[line] += score;
     });
-    add_weighted(out, weights, step.v[0], shared.spare[sizeof(T) == 2 ? 0 : own_row], kStride<T, S::kStep>);
+    T* const spare = shared.spare[sizeof(T) == 2 ? 0 : own_row];
+    if constexpr (kSumsStepsApart<T>) {
+      Fragment<A, S::kStrips, S::kWidth> term;
+      add_weighted(term, weights, step.v[0], spare, kStride<T, S::kStep>);
+      out.for_each([&](int line, int place, A& value) { value = fma(value, decay[line], term(line, place)); });
+    } else {
+      add_weighted(out, weights, step.v[0], spare, kStride<T, S::kStep>);
+    }
     finish_copies();
   }
 

@@ -68,6 +68,13 @@ void torch_matmul(const Tensor& like, const Matrix& a, const Matrix& b, const Ma
   } else if (options.accumulate) {
     addend = out;
   }
+#if defined(FUSEDOPS_BACKEND_CUDA) && !defined(USE_CUDA)
+  // On the emulator. cuBLAS adds the addend last, but MKL may sum a narrow product on top of it, and so lose digits.
+  if (addend && a.dtype == DType::kFloat32) {
+    torch::stable::copy_(out, add(wide_product(left, right), *addend));
+    return;
+  }
+#endif
   if (c.dtype == a.dtype) {
     addmm(out, addend.value_or(out), addend ? 1.0 : 0.0, left, right);
   } else {

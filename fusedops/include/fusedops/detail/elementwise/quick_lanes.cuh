@@ -29,4 +29,8 @@ struct QuickLanes : Lanes<T> {
   }
 };
 
+// A result stored as float would show those errors.
+template <typename T>
+struct QuickLanes<T, float> : Lanes<T> {};
+
 }  // namespace fusedops::detail::elementwise
