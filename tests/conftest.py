@@ -11,6 +11,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from fusedops.build import backends
 from fusedops.ops._builtin import select_backend
@@ -20,6 +21,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever modules are imported, so its examples would differ from run to run.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def available_backends():

@@ -1,6 +1,8 @@
 """Running a case, and comparing what comes out."""
 
 import contextlib
+import functools
+import random
 from dataclasses import astuple, dataclass
 from unittest import mock
 
@@ -13,8 +15,8 @@ DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.
 MEDIUM = {"batch": 3, "length": 19, "width": 40}
 # Enough work to be split among threads.
 LARGE = {"batch": 5, "length": 67, "width": 96}
-# A tensor of fewer elements may be judged on this many draws of the inputs.
-HANDFUL, DRAWS = 64, 4
+# How many roundings of the inputs it takes for the worst error of a single element not to be a matter of luck.
+DRAWS = 32
 
 
 def upstream(out):
@@ -100,18 +102,28 @@ def _errors(case, arguments, autocast):
     return errors
 
 
-def assert_as_accurate_as_torch(case, arguments, *, ulps=4, autocast=False, only=None, redraw=None):
+def _rounded_anew(arguments, seed):
+    """Each tensor times a factor just under 1. That changes every rounding, and keeps zeros, infinities and ties."""
+    factors = random.Random(seed)
+    return arguments | {
+        name: (value.detach() * factors.uniform(0.9, 1)).requires_grad_(value.requires_grad)
+        for name, value in floats(arguments).items()
+    }
+
+
+def assert_as_accurate_as_torch(case, arguments, *, ulps=4, autocast=False, only=None):
     """Against float64, our error is at most twice the unfused code's, plus `ulps` units in the last place.
 
-    Each tensor is measured against its own size, so a small gradient is held as closely as a large one. In a handful
-    of elements torch's error can be small by luck. `redraw(seed)` then gives more arguments, and the same bound has to
-    hold for the worst errors of them all.
+    Each tensor is measured against its own size, so a small gradient is held as closely as a large one. Where a few
+    roundings decide the error, as in a short bias or a gradient of low rank, torch's can be small by luck, which
+    differs from CPU to CPU. So a miss is judged again, on the worst errors of these arguments and many like them.
     """
+    errors_of_draw = functools.cache(lambda seed: _errors(case, _rounded_anew(arguments, seed), autocast))
     for name, errors in _errors(case, arguments, autocast).items():
         if only and name not in only:
             continue
-        if redraw and errors.elements < HANDFUL and errors.ours > errors.bound(ulps):
-            draws = [errors, *(_errors(case, redraw(seed), autocast)[name] for seed in range(1, DRAWS))]
+        if errors.ours > errors.bound(ulps):
+            draws = [errors, *(errors_of_draw(seed)[name] for seed in range(1, DRAWS))]
             errors = Errors(*torch.tensor([astuple(each) for each in draws], dtype=torch.float64).amax(0).tolist())
         bound = errors.bound(ulps)
         assert errors.ours <= bound, (

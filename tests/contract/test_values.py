@@ -1,9 +1,8 @@
 import contextlib
-import functools
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tests.contract.case import convert, floats
@@ -37,12 +36,12 @@ def test_golden_file(case, golden_path, path, device):
 
 @pytest.mark.parametrize(("dtype", "examples"), [("float64", 20), ("float32", 15), ("bfloat16", 10)])
 def test_sizes_across_tile_boundaries(case, dtype, examples, device):
+    @seed(3)  # or any edit of this function would bring other sizes
     @settings(max_examples=examples)
     @given(case.sizes, st.booleans())
     def check(sizes, inference):
-        draw = functools.partial(case.arguments, device, DTYPES[dtype], **sizes)
-        arguments = draw()
-        assert_as_accurate_as_torch(case, arguments, redraw=draw)
+        arguments = case.arguments(device, DTYPES[dtype], **sizes)
+        assert_as_accurate_as_torch(case, arguments)
         if inference:
             with torch.no_grad():
                 out = case.function(**arguments)

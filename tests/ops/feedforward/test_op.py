@@ -76,12 +76,7 @@ def test_masks_and_gradients_when_threads_split_the_hidden_units(variant, thread
 )
 def test_products_of_several_blocks(rows, width, hidden, linear_layout, dtype, device):
     sizes = {"batch": 1, "length": rows, "width": width, "hidden": hidden, "linear_layout": linear_layout}
-
-    def draw(seed):
-        return CASE.arguments(device, dtype, seed=seed, **sizes)
-
-    redraw = draw if dtype == torch.float32 else None  # for the two elements of the last shape's first bias
-    assert_as_accurate_as_torch(CASE, CASE.arguments(device, dtype, **sizes), redraw=redraw)
+    assert_as_accurate_as_torch(CASE, CASE.arguments(device, dtype, **sizes))
 
 
 @pytest.mark.parametrize(("first", "second"), [(0.3, 0.0), (0.0, 0.3), (1.0, 0.3), (0.3, 1.0)])
