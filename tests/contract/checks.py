@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import random
-from dataclasses import astuple, dataclass
+import statistics
+from dataclasses import astuple, dataclass, replace
 from unittest import mock
 
 import torch
@@ -15,7 +16,7 @@ DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.
 MEDIUM = {"batch": 3, "length": 19, "width": 40}
 # Enough work to be split among threads.
 LARGE = {"batch": 5, "length": 67, "width": 96}
-# How many roundings of the inputs it takes for the worst error of a single element not to be a matter of luck.
+# How many roundings of the inputs it takes for the mean error of a single element not to be a matter of luck.
 DRAWS = 32
 
 
@@ -72,7 +73,6 @@ class Errors:
     ours: float
     torchs: float
     last_place: float
-    elements: int
 
     def bound(self, ulps):
         return 2 * self.torchs + ulps * self.last_place
@@ -98,7 +98,7 @@ def _errors(case, arguments, autocast):
         ours, torchs = (float(size((values[name] - exact[name])[usable])) for values in (got, unfused))
         # Below the smallest normal number, the last place stops shrinking.
         last_place = torch.finfo(dtype).eps / 2 * max(float(size(exact[name])), torch.finfo(dtype).smallest_normal)
-        errors[name] = Errors(ours, torchs, last_place, exact[name].numel())
+        errors[name] = Errors(ours, torchs, last_place)
     return errors
 
 
@@ -116,19 +116,20 @@ def assert_as_accurate_as_torch(case, arguments, *, ulps=4, autocast=False, only
 
     Each tensor is measured against its own size, so a small gradient is held as closely as a large one. Where a few
     roundings decide the error, as in a short bias or a gradient of low rank, torch's can be small by luck, which
-    differs from CPU to CPU. So a miss is judged again, on the worst errors of these arguments and many like them.
+    differs from CPU to CPU. So a miss is judged again beside many roundings of the same arguments: the bound has to
+    hold for the mean errors, and for our error on these arguments against torch's worst.
     """
     errors_of_draw = functools.cache(lambda seed: _errors(case, _rounded_anew(arguments, seed), autocast))
-    for name, errors in _errors(case, arguments, autocast).items():
-        if only and name not in only:
+    for name, first in _errors(case, arguments, autocast).items():
+        if (only and name not in only) or first.ours <= first.bound(ulps):
             continue
-        if errors.ours > errors.bound(ulps):
-            draws = [errors, *(errors_of_draw(seed)[name] for seed in range(1, DRAWS))]
-            errors = Errors(*torch.tensor([astuple(each) for each in draws], dtype=torch.float64).amax(0).tolist())
-        bound = errors.bound(ulps)
-        assert errors.ours <= bound, (
-            f"{name}: error {errors.ours:.3g}, torch's {errors.torchs:.3g}, allowed {bound:.3g}"
-        )
+        draws = [first, *(errors_of_draw(seed)[name] for seed in range(1, DRAWS))]
+        mean = Errors(*map(statistics.fmean, zip(*map(astuple, draws), strict=True)))
+        for errors in (mean, replace(first, torchs=max(each.torchs for each in draws))):
+            bound = errors.bound(ulps)
+            assert errors.ours <= bound, (
+                f"{name}: error {errors.ours:.3g}, torch's {errors.torchs:.3g}, allowed {bound:.3g}"
+            )
 
 
 def with_seeds():

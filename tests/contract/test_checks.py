@@ -31,6 +31,12 @@ def test_a_small_gradient_may_not_be_zero(dtype):
         assert_as_accurate_as_torch(with_scaled_gradient("linear1_bias", 0), arguments)
 
 
+def test_many_roundings_do_not_excuse_a_slight_error():
+    arguments = CASE.arguments(dtype=torch.float32, **MEDIUM | {"hidden": 2})
+    with pytest.raises(AssertionError, match="linear1_bias: error"):
+        assert_as_accurate_as_torch(with_scaled_gradient("linear1_bias", 1 + 2e-5), arguments)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_gradients_are_compared_at_kinks(dtype):
     arguments = CASE.arguments(dtype=dtype, activation="relu", **MEDIUM)
