@@ -15,7 +15,7 @@ from benchmarks.harness.peers import ONNX_RUNTIME
 from benchmarks.harness.workload import EAGER, Workload
 from fusedops.ops._sources import operator_names
 
-OPERATORS = {name: importlib.import_module(f"benchmarks.{name}") for name in (*operator_names(), "plugins")}
+OPERATORS = {name: importlib.import_module(f"benchmarks.{name}") for name in (*operator_names(), "plugins", "fuse")}
 TARGET_THREADS = 2
 RACE_TURN = 0.05
 SWEEP_TURN = 0.01

@@ -1,6 +1,16 @@
 """torch's functions and methods on traced tensors. Importing the modules fills the two tables."""
 
-from fusedops.fusing.functions import activations, elementwise, factories, products, reductions, views
+from fusedops.fusing.functions import activations, elementwise, factories, losses, products, reductions, views
 from fusedops.fusing.functions.table import FUNCTIONS, METHODS
 
-__all__ = ["FUNCTIONS", "METHODS", "activations", "elementwise", "factories", "products", "reductions", "views"]
+__all__ = [
+    "FUNCTIONS",
+    "METHODS",
+    "activations",
+    "elementwise",
+    "factories",
+    "losses",
+    "products",
+    "reductions",
+    "views",
+]

@@ -188,7 +188,7 @@ def _logaddexp(a: Node, b: Node) -> Node:
     return sloped(value, a, apply("sigmoid", a - b)) + sloped(constant(0), b, apply("sigmoid", b - a))
 
 
-def _xlogy(a: Node, b: Node) -> Node:
+def xlogy_of(a: Node, b: Node) -> Node:
     value = where(equal(a, 0) & equal(b, b), 0, a * apply("log", b))
     return sloped(value, a, where(equal(a, 0) & (b <= 0), 0, apply("log", b))) + sloped(constant(0), b, a / b)
 
@@ -203,7 +203,7 @@ _define_binary("maximum", functools.partial(numeric, primitive("maximum")))
 _define_binary("minimum", functools.partial(numeric, primitive("minimum")))
 _define_binary("atan2 arctan2", functools.partial(real, primitive("atan2")))
 _define_binary("logaddexp", functools.partial(real, _logaddexp))
-_define_binary("xlogy special.xlogy", functools.partial(real, _xlogy))
+_define_binary("xlogy special.xlogy", functools.partial(real, xlogy_of))
 implements("neg negative __neg__")(lambda input: numeric(operator.neg, input))
 implements("square")(lambda input: numeric(lambda x: x * x, input))
 implements("isnan")(lambda input: pointwise(is_nan, [input], torch.bool, "real"))
