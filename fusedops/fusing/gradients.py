@@ -18,6 +18,7 @@ from fusedops.fusing.graph import (
     equal,
     inputs_of,
     load,
+    matrix_factors,
     new_state,
     nodes_of,
     reachable,
@@ -34,11 +35,12 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
     gradients = dict(upstream) | _adjoints(
         [item for item in active if isinstance(item, Source) and item not in upstream]
     )
-    terms: defaultdict[Node, list[Node]] = defaultdict(list)
+    # For each node, its terms by the axes over which they are still to be summed.
+    terms: defaultdict[Node, dict[frozenset[Axis], list[Node]]] = defaultdict(dict)
 
     def add(target: Node, gradient: Node | None, axes: Iterable[Axis]) -> None:
         if gradient and target in active:
-            terms[target].append(reduce("sum", gradient, set(axes) - target.axes))
+            terms[target].setdefault(frozenset(axes) - target.axes, []).append(gradient)
 
     for source, gradient in gradients.items():
         for write in source.writes:
@@ -46,13 +48,25 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
             add(write.value, incoming, [*axes_of(write.at), *incoming.axes])
     for node in reversed(nodes_of(upstream)):
         if node in terms:
-            total = functools.reduce(operator.add, terms[node])
+            total = _added([each for axes, group in terms[node].items() for each in _sums(group, axes)])
             if node.source:
                 gradients[node.source].writes.append(Write(node.data[1], total))
                 continue
             for arg, each in zip(node.args, _derivative(node, total), strict=True):
                 add(arg, each, node.axes | node.reduced)
     return {source: gradient for source, gradient in gradients.items() if source.role == "input"}
+
+
+def _added(terms: list[Node]) -> Node:
+    return functools.reduce(operator.add, terms)
+
+
+def _sums(terms: list[Node], axes: frozenset[Axis]) -> list[Node]:
+    """One sum serves all the terms, except those that are matrix products on their own."""
+    alone = [reduce("sum", term, axes) for term in terms]
+    products = [each for each in alone if matrix_factors(each.args[0] if each.op == "neg" else each)] if axes else []
+    others = [term for term, each in zip(terms, alone, strict=True) if each not in products]
+    return [*products, *([reduce("sum", _added(others), axes)] if others else [])]
 
 
 def _derivative(node: Node, gradient: Node) -> tuple[Node | None, ...]:

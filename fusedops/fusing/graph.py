@@ -179,6 +179,16 @@ def reduce(op: str, value: Node, axes: Iterable[Axis]) -> Node:
     return node(op, (value,), over, value.kind, value.axes - over)
 
 
+def matrix_factors(total: Node, ignored: Iterable[Axis] = ()) -> tuple[Node, Node] | None:
+    """If it is a matrix product: each factor then has an axis of the result that the other lacks."""
+    if total.op != "sum" or total.kind != "real" or total.args[0].op != "mul":
+        return None
+    a, b = total.args[0].args
+    kept = total.axes.difference(ignored)
+    has_matrices = kept & (a.axes - b.axes) and kept & (b.axes - a.axes)
+    return (a, b) if has_matrices and total.reduced & a.axes & b.axes else None
+
+
 def inputs_of(item: Node | Source) -> list[Node | Source]:
     if isinstance(item, Node):
         return [item.source] if item.source else list(item.args)

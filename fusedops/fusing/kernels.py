@@ -60,12 +60,16 @@ class _Kernel:
         tiled = {task: {axis for axis, loop in task.window.items() if loop.states is None} for task in self._plans}
         for axis in self._layout.ordered(set().union(*tiled.values()))[::-1]:
             roles, footprints = set(), {"1.0": None}
-            for task in (task for task in tiled if axis in tiled[task]):
+            own = [task for task in tiled if axis in tiled[task]]
+            for task in own:
                 is_product = task.method == "tiles"
-                if axis == self._layout.highest(task.value.axes if is_product else task.space):
-                    roles.add("kVectorised")
-                elif is_product or task.method == "copy":
-                    roles.add("kMultiplied" if is_product else "kCopied")
+                if axis != self._layout.highest(task.value.axes if is_product else task.space):
+                    is_summed = task.method == "loop" and axis in task.reduced
+                    roles.add(
+                        "kMultiplied" if is_product else "kCrossed" if is_summed or task.method == "copy" else "0"
+                    )
+                elif not any(task.space < other.space and other.method == "loop" for other in own):
+                    roles.add("kVectorised")  # a loop over each row's few numbers does not decide
                 if not (task.target or self._layout.is_small(task.value)) and tiled[task] == task.window.keys():
                     roles.add("kPaired")
                 for axes in (axes_of(access.index) for access in self._accesses(task)):
@@ -79,7 +83,9 @@ class _Kernel:
                         lengths = [self._blocks[other] if other in task.window else other.size.cpp for other in inner]
                         footprints[" * ".join(["1.0", *lengths])] = None
             self._roles[axis], self._blocks[axis] = roles, f"block{len(self._blocks)}"
-            arguments = f"{axis.size.cpp}, std::max({{{', '.join(footprints)}}}), {' | '.join(sorted(roles)) or 0}"
+            arguments = (
+                f"{axis.size.cpp}, std::max({{{', '.join(footprints)}}}), {' | '.join(sorted(roles - {'0'})) or 0}"
+            )
             self.lines.add(f"const int64_t {self._blocks[axis]} = block_length({arguments});")
 
     def _extents(self, buffer: Buffer) -> list[str]:
@@ -188,7 +194,7 @@ class _Kernel:
                 partial = plan.merged.buffer
                 dims = _dims(axes_of(plan.result.index), plan.result.window, plan.result, plan.merged)
                 arguments = f"{pointer(plan.result)}, {pointer(plan.merged)}, {dims}, "
-                arguments += f"{partial.layers}, {partial.name}.stride(0)"
+                arguments += f"{partial.layers}, {partial.name}.stride(0), {str(task.adds).lower()}"
                 self.lines.add(f"if ({wants(plan.needed_by)}) merge<{OPERATIONS[task.value.op]}>({arguments});")
 
     def _statement(self, tasks: list[Task]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from fusedops.fusing.graph import Node, Source, nodes_of, reachable
+from fusedops.fusing.graph import Node, Source, matrix_factors, nodes_of, reachable
 from fusedops.fusing.sizes import REST, Axis, Index, Size, axes_of
 
 # An axis whose size is fixed and below this, such as three coordinates, is too short for vectors, and costs no memory.
@@ -64,13 +64,7 @@ class Layout:
         return sorted(range(len(index)), key=lambda dim: self.rank(axis) if (axis := index[dim].axis) else ())
 
     def factors(self, node: Node) -> tuple[Node, Node] | None:
-        """If the node is a matrix product: each factor then has an axis of the result that the other lacks."""
-        if node.op != "sum" or node.kind != "real" or node.args[0].op != "mul":
-            return None
-        a, b = node.args[0].args
-        kept = node.axes - self.times
-        has_matrices = kept & (a.axes - b.axes) and kept & (b.axes - a.axes)
-        return (a, b) if has_matrices and node.reduced & a.axes & b.axes else None
+        return matrix_factors(node, self.times)
 
 
 def _is_short(axis: Axis) -> bool:

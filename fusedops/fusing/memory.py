@@ -70,9 +70,11 @@ class Memory:
                 else:
                     readers[producer].append((task, leaf))
             if task.target:
-                plan.result = self._access(task.target, task.at, task.window, "next")
+                plan.result = self._access(task.target, task.at, self._place_of_result(task)[1], "next")
         for producer, uses in readers.items():
             self._keep(producer, uses)
+        for task in self._merges:
+            self._add_partial(task)
         self._find_needs()
 
     def _collect(self, items: list[Item], region: Nest | None, window: dict[Axis, Loop]) -> None:
@@ -136,31 +138,37 @@ class Memory:
             steps.nest.body.append([self._copy(self._access(source, own, step, "now"), history, own, region)])
         return Access(self._buffers[source], (Position(ZERO, time), *inside), window)
 
-    def _keep(self, producer: Task, uses: list[tuple[Task, Node]]) -> None:
-        plan, kept = self.plans[producer], producer.value
-        axes = self._tasks.axis_order(kept)
-        index, shape = tuple(Position(ZERO, axis) for axis in axes), [axis.size for axis in axes]
-        nest, region, window = self._merges.get(producer) or (None, plan.region, producer.window)
-        window = {axis: loop for axis, loop in window.items() if producer.window.get(axis) is loop}
+    def _place_of_result(self, task: Task) -> tuple[Nest | None, dict[Axis, Loop]]:
+        """The parallel loop and the blocks within which it is written: for a merge, those outside its loop."""
+        _, region, window = self._merges.get(task) or (None, self.plans[task].region, task.window)
+        return region, {axis: loop for axis, loop in window.items() if task.window.get(axis) is loop}
+
+    def _temporary(self, task: Task, element: str) -> tuple[Buffer, Index]:
+        axes = self._tasks.axis_order(task.value)
+        region, window = self._place_of_result(task)
         blocked = {at: window[axis] for at, axis in enumerate(axes) if axis in window}
-        buffer = Buffer(shape, element_of(kept.kind))
-        buffer.blocked = {
-            at: loop for at, loop in blocked.items() if all(task.window.get(loop.axis) is loop for task, _ in uses)
-        }
-        buffer.region = region if all(self.plans[task].region is region for task, _ in uses) else None
-        plan.result = Access(buffer, index, window)
+        buffer = Buffer([axis.size for axis in axes], element, None, blocked, region)
+        return buffer, tuple(Position(ZERO, axis) for axis in axes)
+
+    def _keep(self, producer: Task, uses: list[tuple[Task, Node]]) -> None:
+        buffer, index = self._temporary(producer, element_of(producer.value.kind))
+        self.plans[producer].result = Access(buffer, index, self._place_of_result(producer)[1])
         for task, leaf in uses:
+            buffer.blocked = {at: loop for at, loop in buffer.blocked.items() if task.window.get(loop.axis) is loop}
+            buffer.region = buffer.region if self.plans[task].region is buffer.region else None
             self.plans[task].operands[leaf] = Access(buffer, index, task.window)
-        if nest:
-            # Sums across blocks are many, so they are in float64. A product's are in its own type, as in any GEMM.
-            is_wide = kept.op == "sum" and kept.kind == "real" and producer.method == "loop"
-            bits = sum(1 << at for at, loop in enumerate(nest.loops) if loop.axis in producer.reduced)
-            copies, copy = (f"grid.copies({bits})", f"grid.copy_of(worker, {bits})") if nest.is_parallel else ("1", "0")
-            partial = Buffer(shape, "double" if is_wide else buffer.element, None, blocked, region, copies)
-            plan.partial, plan.merged = (
-                Access(partial, index, producer.window, copy),
-                Access(partial, index, window, "0"),
-            )
+
+    def _add_partial(self, task: Task) -> None:
+        # Sums across blocks are many, so they are in float64. A product's are in its own type, as in any GEMM.
+        is_wide = task.value.op == "sum" and task.value.kind == "real" and task.method == "loop"
+        buffer, index = self._temporary(task, "double" if is_wide else element_of(task.value.kind))
+        nest, plan = self._merges[task][0], self.plans[task]
+        bits = sum(1 << at for at, loop in enumerate(nest.loops) if loop.axis in task.reduced)
+        buffer.layers, own = (
+            (f"grid.copies({bits})", f"grid.copy_of(worker, {bits})") if nest.is_parallel else ("1", "0")
+        )
+        plan.partial = Access(buffer, index, task.window, own)
+        plan.merged = Access(buffer, index, self._place_of_result(task)[1], "0")
 
     def _find_needs(self) -> None:
         for buffer in self._buffers.values():

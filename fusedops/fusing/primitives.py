@@ -34,6 +34,12 @@ def _split_at_ties(g: Node, tie: Node, *losers: Node) -> tuple[Node, ...]:
     return tuple(where(loses, 0, where(tie, g * 0.5, g)) for loses in losers)
 
 
+def _quotient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    if b.axes < y.axes:  # one division then serves many elements
+        return g * (1 / b), -(g * (y * (1 / b)))
+    return g / b, -(g * (y / b))
+
+
 def _power(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     by_base = where(equal(b, 0), 0, g * (b * apply("pow", a, b - 1)))
     return by_base, g * where(equal(a, 0) & (b >= 0), 0, y * apply("log", a))
@@ -55,7 +61,7 @@ PRIMITIVES = {
     "add": Primitive("{0} + {1}", 1, lambda g, y, a, b: (g, g)),
     "sub": Primitive("{0} - {1}", 1, lambda g, y, a, b: (g, -g)),
     "mul": Primitive("{0} * {1}", 1, lambda g, y, a, b: (g * 2 * b, None) if a is b else (g * b, g * a)),
-    "div": Primitive("{0} / {1}", 6, lambda g, y, a, b: (g / b, -(g * (y / b)))),
+    "div": Primitive("{0} / {1}", 6, _quotient),
     "neg": Primitive("-{0}", 1, lambda g, y, x: (-g,)),
     "maximum": Primitive("maximum({0}, {1})", 2, lambda g, y, a, b: _split_at_ties(g, equal(a, b), a < b, a > b)),
     "minimum": Primitive("minimum({0}, {1})", 2, lambda g, y, a, b: _split_at_ties(g, equal(a, b), a > b, a < b)),
@@ -79,8 +85,8 @@ PRIMITIVES = {
     "sqrt": _maths("sqrt", 8, lambda g, y, x: (g / (y * 2),)),
     "exp": _maths("exp", 16, lambda g, y, x: (g * y,)),
     "expm1": _maths("expm1", 40, lambda g, y, x: (g * (y + 1),)),
-    "log": _maths("log", 30, lambda g, y, x: (g / x,)),
-    "log1p": _maths("log1p", 40, lambda g, y, x: (g / (x + 1),)),
+    "log": Primitive("logarithm({0})", 24, lambda g, y, x: (g / x,)),
+    "log1p": Primitive("log_of_one_plus({0})", 34, lambda g, y, x: (g / (x + 1),)),
     "sin": _maths("sin", 30, lambda g, y, x: (g * apply("cos", x),)),
     "cos": _maths("cos", 30, lambda g, y, x: (g * -apply("sin", x),)),
     "tanh": _maths("tanh", 24, lambda g, y, x: (g * (1 - y * y),)),

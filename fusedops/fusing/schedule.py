@@ -135,14 +135,23 @@ class Schedule:
             for other in before[task]:
                 after[other].append(task)
         followers = {loop: set(reachable(own, after.__getitem__)) for loop, own in updates.items()}
-        last = next(loop for loop in updates if all(task.recurrence in (None, loop) for task in followers[loop]))
+
+        def must_replay(loop: Recurrence) -> bool:
+            both = {loop, loop.differentiates}
+            return bool(loop.differentiates) and any(both <= self._recurrences_of(task) for task in tasks)
+
+        # A task that reads a state beside its gradient needs the backward loop to come last, and to replay the forward.
+        free = [loop for loop in updates if all(task.recurrence in (None, loop) for task in followers[loop])]
+        last = max(free, key=lambda loop: (must_replay(loop), not loop.differentiates))
         later = followers[last]
-        # Whatever reads the forward's states can read them from the replay, and needs no pass of its own.
-        forward = (
-            last.differentiates if any(last.differentiates in self._recurrences_of(task) for task in later) else None
-        )
-        if forward in followers:
+        forward = last.differentiates if must_replay(last) else None
+        if forward in followers:  # whatever else reads its states can do so from the replay
             later |= followers[forward] - set(reachable(later, lambda task: before.get(task, ())))
+        # Elementwise work that only the steps read gains nothing outside the loop, and would need memory there.
+        for task in reversed(tasks):
+            is_elementwise = task.method == "loop" and not (task.reduced or task.target)
+            if is_elementwise and all(other in later and other.space == task.space for other in after[task]):
+                later |= {task} if last.time in task.space and after[task] else set()
         items = self._with_recurrences([task for task in tasks if task not in later])
         pending = [task for task in tasks if task in later]
         scan, group = self._scan(last, forward, pending)
@@ -193,7 +202,8 @@ class Schedule:
                 for state in (*states, *replayed)
                 if own in (at := self._writes[state][0].at) and state.shape[at.index(own)] == axis.size
             }
-            wider = len(dims) == len(states) + len(replayed) and group_for(batch | {axis: dims})
+            is_useful = not (batch and self._layout.times_reduced[axis])  # or its sums would cross the blocks
+            wider = is_useful and len(dims) == len(states) + len(replayed) and group_for(batch | {axis: dims})
             if wider and matrix_readers(wider) == matrix_readers(group):
                 batch[axis], group = dims, wider
 

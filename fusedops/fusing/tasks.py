@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -54,10 +54,11 @@ class Tasks:
         sources = [item for item in reachable(outputs) if isinstance(item, Source)]
         self.written = [source for source in sources if source.role != "input" and not source.ends]
         self._writes = {source: _ordered_writes(source) for source in self.written}
-        roots = [write.value for writes in self._writes.values() for write, _ in writes]
-        self._nodes: list[Node] = reachable(roots, lambda each: each.args)
         self._in_cycle = self._find_cycles()
-        self._kept = self._choose_kept()
+        self._uses = Counter(arg for each in reachable(self._roots(), _arguments) for arg in each.args)
+        self._uses.update(self._roots())
+        self._writes = {source: self._with_products_apart(source) for source in self.written}
+        self._kept = self._choose_kept(reachable(self._roots(), _arguments))
 
     def dim_order(self, source: Source) -> list[int]:
         """As it lies in memory, without dimensions of size 1."""
@@ -86,7 +87,9 @@ class Tasks:
         tasks: list[Task] = []
         for (at, value), adds in self._writes[source]:
             space = self._space(source, at)
-            if self._is_along(source, at, self.layout.highest(space)):
+            if self._goes_straight(source, at, value, adds):
+                task = self.computing(value)
+            elif self._is_along(source, at, self.layout.highest(space)):
                 task = self._loop(value, [value], space, frozenset())
             else:
                 task = Task(value, "copy", space, frozenset(), {value: value}, 2)
@@ -95,9 +98,39 @@ class Tasks:
                 differing = [
                     position for pair in zip(at, other.at, strict=True) if pair[0] != pair[1] for position in pair
                 ]
-                task.earlier[other] = frozenset(axes_of(tuple(differing)))
+                task.earlier[other] = other.reduced.union(axes_of(tuple(differing)))
             tasks.append(task)
         return tasks
+
+    def _roots(self) -> list[Node]:
+        return [write.value for writes in self._writes.values() for write, _ in writes]
+
+    def _goes_straight(self, source: Source, at: Index, value: Node, adds: bool) -> bool:
+        """Whether a reduction can leave its result in the target, with no temporary in between."""
+        if not value.reduced or self._uses[value] > 1 or value.axes != self._space(source, at):
+            return False
+        if product := self._product(value):
+            is_whole = product[0] == "whole"
+            return not source.recurrence if is_whole else self._is_along(source, at, self.layout.highest(value.axes))
+        vector = self.layout.highest(value.axes | value.reduced)
+        return not adds and (vector in value.reduced or self._is_along(source, at, vector))
+
+    def _with_products_apart(self, source: Source) -> list[tuple[Write, bool]]:
+        """A product that is a term of a write becomes a write of its own, since a GEMM adds at no cost."""
+
+        def terms_of(value: Node) -> list[Node]:
+            is_sum = value.op == "add" and self._uses[value] == 1
+            return [term for arg in value.args for term in terms_of(arg)] if is_sum else [value]
+
+        first, then = [], []
+        for (at, value), adds in self._writes[source]:
+            terms = terms_of(value)
+            if products := [term for term in terms if self._goes_straight(source, at, term, True)]:
+                others = [term for term in terms if term not in products]
+                value = functools.reduce(operator.add, others) if others else products.pop(0)
+            first.append((Write(at, value), adds))
+            then += [(Write(at, product), True) for product in products]
+        return first + then
 
     def _loop(self, value: Node, roots: Sequence[Node], space: frozenset[Axis], reduced: frozenset[Axis]) -> Task:
         vector = self.layout.highest(space)
@@ -147,15 +180,15 @@ class Tasks:
         found: set[Node] = set()
         for recurrence, values in updates.items():
             own: set[Node] = set()
-            for each in reachable(values, lambda item: item.args):
+            for each in reachable(values, _arguments):
                 if (each.source and each.source.recurrence is recurrence) or not own.isdisjoint(each.args):
                     own.add(each)
             found |= own
         return found
 
-    def _choose_kept(self) -> set[Node]:
-        kept = {each for each in self._nodes if each.reduced}
-        for each in self._nodes:
+    def _choose_kept(self, nodes: list[Node]) -> set[Node]:
+        kept = {each for each in nodes if each.reduced}
+        for each in nodes:
             kept.update((self._product(each) or ())[1:])
         readers: defaultdict[Node, set[object]] = defaultdict(set)
         broadcast = set()
@@ -165,17 +198,17 @@ class Tasks:
                 readers[value].add((source, at))
                 if not self._is_along(source, at, self.layout.highest(space)):
                     kept.add(value)
-        for each in reversed(self._nodes):
+        for each in reversed(nodes):
             for arg in each.args:
                 readers[arg] |= {each} if each in kept else readers[each]
                 if arg.axes and arg.axes < each.axes:
                     broadcast.add(arg)
         uses = defaultdict(set)
-        for each in self._nodes:
+        for each in nodes:
             for arg in each.args:
                 uses[arg].add(each)
         inlined: dict[Node, frozenset[Node]] = {}
-        for each in self._nodes:
+        for each in nodes:
             cone = frozenset([each]).union(*(inlined[arg] for arg in each.args))
             cost = sum(map(_cost, cone))
             # Of a chain that the same tasks compute, only the last node is kept.
@@ -186,6 +219,10 @@ class Tasks:
                 kept.add(each)
             inlined[each] = frozenset() if each in kept else cone
         return {each for each in kept if each.op != "load"}
+
+
+def _arguments(each: Node) -> tuple[Node, ...]:
+    return each.args
 
 
 def _cost(each: Node) -> int:

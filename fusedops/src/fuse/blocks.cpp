@@ -30,12 +30,12 @@ void copy(E* out, const E* a, Dims dims, bool adds) {
 }
 
 template <typename Op, typename E, typename Partial>
-void merge(E* out, const Partial* a, Dims dims, int copies, int64_t copy_stride) {
+void merge(E* out, const Partial* a, Dims dims, int copies, int64_t copy_stride, bool adds) {
   DimList outer(dims);
   const Dim cols = outer.take();
   for (int64_t position = 0, count = outer.volume(); position < count; ++position) {
     const Dim at = outer.offsets(position);
-    if (copies == 1 && cols.out == 1 && cols.a == 1) {
+    if (!adds && copies == 1 && cols.out == 1 && cols.a == 1) {
       std::copy_n(a + at.a, cols.size, out + at.out);
       continue;
     }
@@ -45,7 +45,8 @@ void merge(E* out, const Partial* a, Dims dims, int copies, int64_t copy_stride)
       for (int index = 1; index < copies; ++index) {
         total = Op::combine(total, partials[index * copy_stride]);
       }
-      out[at.out + col * cols.out] = E(total);
+      E& target = out[at.out + col * cols.out];
+      target = adds ? Sum::combine(target, E(total)) : E(total);
     }
   }
 }
@@ -59,16 +60,16 @@ void multiply_tiles(T* out, const T* a, const T* b, const ProductDims& dims, boo
   });
 }
 
-#define FUSEDOPS_INSTANTIATE(E)                                     \
-  template void copy<E>(E*, const E*, Dims, bool);                  \
-  template void merge<Sum, E, E>(E*, const E*, Dims, int, int64_t); \
-  template void merge<Max, E, E>(E*, const E*, Dims, int, int64_t); \
-  template void merge<Min, E, E>(E*, const E*, Dims, int, int64_t); \
-  template void merge<Shift, E, E>(E*, const E*, Dims, int, int64_t)
+#define FUSEDOPS_INSTANTIATE(E)                                           \
+  template void copy<E>(E*, const E*, Dims, bool);                        \
+  template void merge<Sum, E, E>(E*, const E*, Dims, int, int64_t, bool); \
+  template void merge<Max, E, E>(E*, const E*, Dims, int, int64_t, bool); \
+  template void merge<Min, E, E>(E*, const E*, Dims, int, int64_t, bool); \
+  template void merge<Shift, E, E>(E*, const E*, Dims, int, int64_t, bool)
 FUSEDOPS_INSTANTIATE(float);
 FUSEDOPS_INSTANTIATE(double);
 FUSEDOPS_INSTANTIATE(int64_t);
-template void merge<Sum, float, double>(float*, const double*, Dims, int, int64_t);
+template void merge<Sum, float, double>(float*, const double*, Dims, int, int64_t, bool);
 template void multiply_tiles<float>(float*, const float*, const float*, const ProductDims&, bool);
 template void multiply_tiles<double>(double*, const double*, const double*, const ProductDims&, bool);
 

@@ -13,6 +13,8 @@ constexpr double kBlockElements = 4096;
 constexpr int64_t kVectorUnit = 64;
 // Enough rows that a product is bound by arithmetic, and not by reading its weights.
 constexpr int64_t kProductRows = 48;
+// Enough rows to pay for adding their sum to a float64 total. Blocks of that many must still fit in L2.
+constexpr int64_t kCrossedRows = 8;
 // It leaves a tile's other axis at least 32.
 constexpr int64_t kLongestPaired = 128;
 // Waking a thread pays from this many additions.
@@ -51,8 +53,8 @@ int64_t block_length(int64_t size, double footprint, int roles) {
     length = std::max(length / kVectorUnit, int64_t{1}) * kVectorUnit;
   } else if (roles & kMultiplied) {
     length = std::max(length, kProductRows);
-  } else if (roles & kCopied) {
-    length = std::max(length, kCacheLineElements);
+  } else if (roles & kCrossed && footprint <= 4 * kBlockElements) {
+    length = std::max(length, kCrossedRows);
   }
   return std::max<int64_t>(std::min(length, size), 1);
 }

@@ -94,7 +94,7 @@ enum Role {
   kVectorised = 1,  // some loop's vectors run along it
   kMultiplied = 2,  // a product's weights are read once for each of its blocks
   kPaired = 4,      // it belongs to a tensor that exists only in tiles
-  kCopied = 8,      // a transpose runs across it
+  kCrossed = 8,     // a transpose or a sum runs across it
 };
 
 // The length of an axis's blocks. One of its indices covers `footprint` elements of the largest operand.
@@ -178,10 +178,10 @@ template <typename E>
 FUSEDOPS_PART(fuse)
 void copy(E* out, const E* a, Dims dims, bool adds);
 
-// out = the reduction of `copies` partial results, which lie `copy_stride` apart.
+// out = the reduction of `copies` partial results, which lie `copy_stride` apart, or out += that.
 template <typename Op, typename E, typename Partial>
 FUSEDOPS_PART(fuse)
-void merge(E* out, const Partial* a, Dims dims, int copies, int64_t copy_stride);
+void merge(E* out, const Partial* a, Dims dims, int copies, int64_t copy_stride, bool adds);
 
 struct ProductDims {
   Dims batch;

@@ -122,6 +122,39 @@ FUSEDOPS_INLINE V minimum(V a, V b) {
   return where((a < b) | (a != a), a, b);
 }
 
+// libmvec's logarithm is a call, which spills every register, and is slow on the zeros that fill a last vector.
+// With x = 2^k * (1 + f) and s = f / (2 + f): log(1 + f) = 2 * atanh(s), for |s| < 0.172.
+template <typename V, typename T = cpu::Element<V>>
+FUSEDOPS_INLINE V logarithm(V x) {
+  using C = cpu::detail::MathConstants<T>;
+  using Limits = std::numeric_limits<T>;
+  using Bits = Truths<T>;
+  constexpr T kUnit = T(int64_t{1} << C::kMantissaBits);
+  const Bits is_subnormal = x < Limits::min();
+  const Bits bits = cpu::bit_cast<Bits>(is_subnormal ? x * kUnit : x);
+  const Bits power = (bits - cpu::bit_cast<Bits>(broadcast(T(0.7071067811865476)))) >> C::kMantissaBits;
+  const V f = cpu::bit_cast<V>(bits - (power << C::kMantissaBits)) - T(1);
+  const V k = __builtin_convertvector(power - (is_subnormal & C::kMantissaBits), V);
+  const V s = f / (f + T(2));
+  V series = {};
+  FUSEDOPS_UNROLL
+  for (int term = sizeof(T) == 4 ? 4 : 10; term > 0; --term) {
+    series = cpu::fma(series, s * s, broadcast(T(2) / (2 * term + 1)));
+  }
+  const V small = cpu::fma(s, cpu::fma(series, s * s, -f), k * C::kLn2Low);  // 2 * s is f - s * f
+  const V result = cpu::fma(k, broadcast(C::kLn2High), f + small);
+  const V special = x == T(0) ? broadcast(-Limits::infinity()) : x < T(0) ? broadcast(Limits::quiet_NaN()) : x;
+  return (x > T(0)) & (x < Limits::infinity()) ? result : special;
+}
+
+// The second term restores what 1 + x rounds away.
+template <typename V, typename T = cpu::Element<V>>
+FUSEDOPS_INLINE V log_of_one_plus(V x) {
+  const V sum = x + T(1);
+  const V rough = logarithm(sum);
+  return (sum > T(0)) & (sum < T(1e18)) ? rough + (x - (sum - T(1))) / sum : rough;
+}
+
 // Python's `//`, which torch's follows.
 inline int64_t floor_divide(int64_t a, int64_t b) {
   if (b == 0 || b == -1) {

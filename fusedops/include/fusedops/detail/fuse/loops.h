@@ -122,16 +122,20 @@ class Total {
   unsigned steps_ = 0;
 };
 
-// Combines one block's result with those of the blocks before it. A sum of floats is kept in doubles, whose rows are
-// padded to a whole vector of floats.
+// Combines one block's result with those of the blocks before it. A sum of floats is kept in doubles.
 template <typename Op, typename T, typename E, typename V, typename Count>
 FUSEDOPS_INLINE void accumulate(E* target, V values, Count count) {
   if constexpr (std::is_same_v<E, double> && std::is_same_v<T, float>) {
-    const auto wide =
-        __builtin_bit_cast(Ints<T>, __builtin_convertvector(cpu::first_lanes(values, count), Widened<double, T>));
+    const auto wide = __builtin_bit_cast(Ints<T>, __builtin_convertvector(values, Widened<double, T>));
     FUSEDOPS_UNROLL
     for (int part = 0; part < 2; ++part, target += kLanes<double>) {
-      cpu::store(target, cpu::load(target) + cpu::bit_cast<Reals<double>>(wide.parts[part]));
+      const Reals<double> half = cpu::bit_cast<Reals<double>>(wide.parts[part]);
+      if constexpr (std::is_same_v<Count, int>) {
+        const int lanes = std::clamp(count - part * kLanes<double>, 0, kLanes<double>);
+        cpu::store(target, cpu::load(target, lanes) + half, lanes);
+      } else {
+        cpu::store(target, cpu::load(target) + half);
+      }
     }
   } else {
     store<T>(target, Op::combine(load<T>(target, count), values), count);
