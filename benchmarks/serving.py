@@ -171,6 +171,7 @@ def _exported(job: Job, name: str, path: Path) -> tuple[Serve, int]:
         source, path = path, path.with_suffix(".int8.onnx")
         if not path.exists():
             quantize_dynamic(source, path, op_types_to_quantize=["MatMul"], per_channel=True)
+    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
