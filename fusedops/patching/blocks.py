@@ -117,6 +117,7 @@ class ProvedBlock:
     def __init__(self, method: str, proofs: tuple[Proof, ...] = ()) -> None:
         self.method, self.proofs = method, proofs
         self.operator = ""  # of the last pattern that it was found to be
+        self.recent: tuple[Proof, ...] = ()  # its proof, which is tried first
 
     @property
     def gains_when_small(self) -> bool:
@@ -180,7 +181,8 @@ class ProvedBlock:
         return bool(self.operator) and obstacle not in UNREMARKABLE
 
     def _proof(self, module: nn.Module, dtypes: Any) -> tuple[Proof | None, list[Any]]:
-        for proof in self.proofs:
+        is_eager = not is_dynamo_compiling()  # a graph must not depend on which proof held last
+        for proof in self.recent + self.proofs if is_eager else self.proofs:
             if (values := proof.values_if_true(module, dtypes)) is not None:
                 break
         else:
@@ -190,8 +192,8 @@ class ProvedBlock:
             values = proof.facts.values(module)
             if not global_hook_obstacle():
                 self.proofs = (proof, *self.proofs[: _MOST_PROOFS - 1])
-        if proof.pattern is not None and proof.pattern.operator != self.operator and not is_dynamo_compiling():
-            self.operator = proof.pattern.operator
+        if is_eager and proof.pattern is not None:
+            self.operator, self.recent = proof.pattern.operator, (proof,)
         return proof, values
 
 

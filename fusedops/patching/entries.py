@@ -27,7 +27,7 @@ from fusedops.ops.packed.weight import UNCHANGED
 from fusedops.patching import graphs, scope
 from fusedops.policy import outcomes
 from fusedops.policy.guards import PATCH, is_frozen, is_replaced
-from fusedops.policy.limits import NEVER_WATCHED, TOO_SMALL
+from fusedops.policy.limits import NEVER_WATCHED, TOO_SMALL, is_unwatched_inference
 from fusedops.policy.tools import refuse_script
 
 _MODULE_GLOBALS = vars(torch.nn.modules.module)
@@ -87,12 +87,18 @@ def _make_entry(cls: Any, name: str) -> Any:
         if patch is None or not patch.is_on:
             return method(*bound, *args, **kwargs)
         if not is_compiled and not dynamo_frame_hook():
-            if patch.witnesses:
+            if patch.role == scope.LINEAR and len(args) == 1 and not kwargs:
+                if (out := scope.frozen_linear(module, method, args[0])) is not None:
+                    return out
+            elif patch.witnesses:
                 _restore_lost_entries(module, patch)
             # On a small input, Python's overhead outweighs the arithmetic, so add as little to it as possible.
             if name in patch.idle_when_small[is_grad_enabled()] and not (count_function_modes() or is_jit_tracing()):
                 x = args[0] if args else kwargs.get("hidden_states")
-                is_small = type(x) is Tensor and x.numel() < NEVER_WATCHED[x.is_floating_point()]
+                is_small = type(x) is Tensor and (
+                    x.numel() < NEVER_WATCHED[x.is_floating_point()]
+                    or (patch.role == scope.GENERAL and name not in patch.blocks and is_unwatched_inference(x))
+                )
                 if is_small and not (is_grad_enabled() and saved_tensor_hooks()):
                     if name in patch.blocks:
                         outcomes.note_block(module, TOO_SMALL)

@@ -18,9 +18,8 @@ from fusedops.patching import entries
 from fusedops.patching.blocks import ProvedBlock
 from fusedops.patching.registering import registration_of
 from fusedops.policy.devices import device_obstacle
-from fusedops.policy.guards import PATCH, definer, is_frozen
+from fusedops.policy.guards import CONV1D, PATCH, definer, is_frozen
 
-_CONV1D = "transformers.pytorch_utils.Conv1D"  # a linear layer whose weight is [inputs, outputs]
 # Any code but torch's layers may make these calls, from any helper.
 _ANSWERED_IN_INFERENCE = ("sdpa", "linear", "matmul", "rms_norm", "cross_entropy")
 _OPERATORS = {nn.MultiheadAttention: "sdpa", nn.RMSNorm: "rms_norm", nn.CrossEntropyLoss: "cross_entropy"}
@@ -43,7 +42,7 @@ def pack_weights(model: nn.Module, format: str | None) -> dict[str, str]:
     shared, reasons = _sharing_memory(model), {}
     kept = {each for module in model.modules() if _reads_dense_weights(module) for each in module.modules()}
     for path, module in model.named_modules():
-        weights, is_out_by_in = _matrices(module), definer(module) != _CONV1D
+        weights, is_out_by_in = _matrices(module), definer(module) != CONV1D
         obstacles = (_obstacle(module, weight, is_out_by_in, shared) for weight in weights)
         if weights and module in kept:
             reasons[path] = "its block's operator takes dense weights"
@@ -73,7 +72,7 @@ def _matrices(module: Any) -> list[Tensor]:
         names = [name for name in module._flat_weights_names if name.startswith("weight")]
     elif isinstance(module, nn.MultiheadAttention):
         names = "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
-    elif isinstance(module, nn.Linear) or definer(module) == _CONV1D:
+    elif isinstance(module, nn.Linear) or definer(module) == CONV1D:
         names = ("weight",)
     return [weight for name in names if (weight := module._parameters.get(name)) is not None]
 

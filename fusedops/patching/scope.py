@@ -14,19 +14,24 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from fusedops._torch import (
+    any_requires_grad,
     count_function_modes,
     function_mode_at,
     is_device_mode,
+    is_intercepted,
     is_jit_tracing,
+    native_function,
     pop_function_mode,
     push_function_mode,
     saved_tensor_hooks,
     without_torch_function,
 )
+from fusedops.ops.packed.weight import FrozenWeight, multiply
 from fusedops.patching import calls, encoder, logits
 from fusedops.patching.originals import NATIVE_TYPES, is_torchs, really_called
 from fusedops.patching.recording import Recorder
 from fusedops.policy import limits, outcomes
+from fusedops.policy.guards import CONV1D, definer
 from fusedops.policy.outcomes import Declined
 from fusedops.policy.tools import tool_obstacle, wants_stock_code
 
@@ -35,6 +40,7 @@ GENERAL, LINEAR, RECURRENT, LOSS, FAST_PATH = "general", "linear", "recurrent", 
 
 _FUNCTIONAL = vars(F)
 _LINEAR_CODE = nn.Linear.forward.__code__ if is_torchs(nn.Linear.forward) else NotImplemented
+_ADDMM = native_function("addmm")
 redispatch = getattr(torch.overrides, "redispatch_function", None)  # torch 2.11 has none
 
 
@@ -112,6 +118,24 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
         outcomes.note_unfused(module, obstacle, block.obstacle)
     else:
         outcomes.note_block(module, obstacle)
+    return out
+
+
+def frozen_linear(module: Any, method: Any, x: Any) -> Tensor | None:
+    """The shortest way for a stock linear layer with a frozen weight, in a call that nothing watches or records."""
+    parameters = module._parameters
+    weight, bias = parameters.get("weight"), parameters.get("bias")
+    if type(weight) is not FrozenWeight or "bias" not in parameters or is_intercepted():
+        return None
+    is_linear = type(module) is nn.Linear
+    if is_linear:
+        is_stock = getattr(method, "__code__", None) is _LINEAR_CODE and F.linear is calls.torch_linear
+    else:
+        is_stock = definer(module) == CONV1D and bias is not None and torch.addmm is _ADDMM
+    if not is_stock or (torch.is_grad_enabled() and any_requires_grad(x, weight, bias)):
+        return None
+    if (out := multiply(x, weight, bias, is_linear)) is not None:
+        outcomes.note_call(module, calls.LINEAR, None)
     return out
 
 

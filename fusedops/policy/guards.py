@@ -20,6 +20,7 @@ from fusedops.policy.tools import tool_obstacle
 
 PATCH = "_fusedops_patch"  # the attribute in which a patched module keeps its `patching.entries.Patch`
 LINEAR = "torch.nn.modules.linear.Linear"
+CONV1D = "transformers.pytorch_utils.Conv1D"  # a linear layer whose weight is [inputs, outputs]
 NOT_INFERENCE = "its weights are frozen, and the call is not a plain one under `no_grad` or `inference_mode`"
 _MODULE_CALL = nn.Module.__call__
 

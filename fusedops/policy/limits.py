@@ -132,6 +132,13 @@ def is_worth_watching(x: Tensor) -> bool:
     return x.numel() * max(x.shape[-2:], default=1) >= least or fuses_small()
 
 
+def is_unwatched_inference(x: Tensor) -> bool:
+    """A quick case of `not is_worth_watching(x)`, for a module that was patched with the limits on."""
+    if is_grad_enabled() or x.is_nested or not x.is_floating_point():
+        return False
+    return x.numel() * max(x.shape[-2:]) < LEAST["watched"]
+
+
 def product_gains(x: Tensor, outputs: int, is_layer: bool) -> bool:
     """Whether to multiply `x` by a matrix with so many columns on our kernels. A layer's matrix is its weight."""
     is_cast = torch.is_autocast_enabled("cpu") and x.dtype is not torch.float64

@@ -199,10 +199,12 @@ def factor_of(weight: Any, is_out_by_in: bool = True) -> Factor | None:
 
 def multiply(x: Any, weight: Any, bias: Any, is_out_by_in: bool) -> Tensor | None:
     """A linear layer, which autograd does not see. None for a call that the kernel does not take."""
-    factor = factor_of(weight, is_out_by_in)
-    if factor is None or not fits(x, weight.dtype, factor.inputs) or not is_bias(bias, weight.dtype, factor.outputs):
+    if (factor := factor_of(weight, is_out_by_in)) is None:
         return None
-    out: Tensor = ops.packed_linear(x, factor.bytes, bias, factor.format, factor.outputs)
+    (bytes, format, outputs, inputs), dtype = factor, weight._packing.dtype
+    if not fits(x, dtype, inputs) or not (bias is None or is_bias(bias, dtype, outputs)):
+        return None
+    out: Tensor = ops.packed_linear(x, bytes, bias, format, outputs)
     return out
 
 
