@@ -46,7 +46,8 @@ def patch(model: nn.Module, *, keep_logits: bool | None = None) -> PatchReport:
             state = entries.attach(module, scope.role_of(module), ["forward", *blocks.keys() - {"forward"}])
             state.blocks |= blocks
             if type(module).train is not nn.Module.train:
-                patched = {type(each): path for path, each in module.named_modules() if path and PATCH in vars(each)}
+                below = ((path, each) for path, each in module.named_modules() if path and "forward" in vars(each))
+                patched = {type(each): path for path, each in below if PATCH in vars(each)}
                 state.witnesses = tuple(patched.values())
     if keep_logits is not None:
         _set_heads(model, [] if keep_logits else logits.find_heads(model))

@@ -173,7 +173,7 @@ def attach(module: Any, role: str, names: Iterable[str]) -> Patch:
 def guard_conversions(module: nn.Module) -> None:
     """For a module with frozen weights in or below it."""
     if PATCH not in vars(module) and can_have_entries(module):
-        attach(module, scope.role_of(module), ["forward"])
+        attach(module, scope.role_of(module), [])
     if PATCH in vars(module):
         vars(module).setdefault("_apply", _instance_methods(vars(module)[PATCH].handle)["_apply"])
 

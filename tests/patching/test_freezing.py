@@ -1,6 +1,7 @@
 """`freeze` on whole models. test_frozen_weights.py has all that can be done to a weight."""
 
 import copy
+import functools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -142,6 +143,18 @@ def test_a_recurrent_layer(package, kind, options, weights, device, never_unpack
             assert_near(out.data, expected.data, weights)
             for pair in zip(last, expected_last, strict=True):
                 assert_near(*pair, weights)
+
+
+@pytest.mark.cpu_kernels
+@pytest.mark.parametrize("threads", [1, 3])
+def test_threads_share_the_steps_of_a_wide_recurrent_layer(threads, device, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    x = pack_padded_sequence(torch.randn(110, 2, 8), [110, 30])
+    for layer in (nn.GRU(8, 250, bidirectional=True), nn.LSTM(8, 300, proj_size=90)):
+        model, stock = frozen_and_stock(layer)
+        with torch.no_grad():
+            torch.testing.assert_close(model(x), stock(x), atol=1e-4, rtol=1e-4)
 
 
 def test_a_recurrent_layer_outside_inference_warns_and_is_right():

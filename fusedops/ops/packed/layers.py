@@ -19,7 +19,7 @@ from fusedops._torch import (
     transforms_active,
 )
 from fusedops.ops.packed import ops
-from fusedops.ops.packed.weight import factor_of, fits, is_bias, multiply
+from fusedops.ops.packed.weight import factor_of, fits, multiply
 
 Projection = tuple[Tensor, Tensor | None, bool]  # the weight, the bias, and whether the weight is [outputs, inputs]
 
@@ -51,8 +51,7 @@ def feedforward(
     width, hidden, outputs = one.inputs, one.outputs, two.outputs
     if not (first[0].dtype is gate[0].dtype is last[0].dtype is dtype and fits(x, dtype, width)):
         return None
-    rows = (first[1], hidden), (gate[1], hidden), (last[1], outputs), (scale, width), (shift, width)
-    if not all(is_bias(row, dtype, size) for row, size in rows) or (outputs != width and (norm or adds)):
+    if outputs != width and (norm or adds):
         return None
     ups = (None, None) if up is None else (gated.bytes, up[1])
     options = one.format, hidden, outputs, activation, epsilon, is_first, adds

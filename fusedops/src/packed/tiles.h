@@ -49,7 +49,9 @@ void multiply_terms(const TileArgs& args) {
   });
   int64_t word = 0;
   do {
-    __builtin_prefetch(args.ahead + word * kStride, 0, 2);
+    if constexpr (Rows > 2) {  // fewer wait for memory anyway
+      __builtin_prefetch(args.ahead + word * kStride, 0, 2);
+    }
     FUSEDOPS_UNROLL
     for (int part = 0; part < Tile::kParts; ++part) {
       decltype(Tile::weights(nullptr, 0)) weights[kTileVectors];
