@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -323,7 +323,19 @@ def nested_like(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 # What a frozen weight needs.
 
 no_torch_function: Any = _C._disabled_torch_function_impl
-without_dispatch = _C._DisableTorchDispatch
+without_dispatch_modes = _disable_current_modes
+
+
+def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
+    """For a wrapper subclass, whose null pointer C++ code would otherwise follow. torch 2.13 stops only writers."""
+    if hasattr(_C, "_set_storage_data_ptr_access_error_msg"):
+        _C._set_storage_data_ptr_access_error_msg(storage_identity(tensor), message)
+    else:
+        _C._set_throw_on_mutable_data_ptr(tensor)
+
+
+# Gives a wrapper subclass the storage and the strides of a dense tensor.
+lend_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -31,7 +31,7 @@ from fusedops.patching import calls, encoder, logits
 from fusedops.patching.originals import NATIVE_TYPES, is_torchs, really_called
 from fusedops.patching.recording import Recorder
 from fusedops.policy import limits, outcomes
-from fusedops.policy.guards import CONV1D, definer
+from fusedops.policy.guards import CONV1D, definer, is_frozen
 from fusedops.policy.outcomes import Declined
 from fusedops.policy.tools import tool_obstacle, wants_stock_code
 
@@ -193,6 +193,7 @@ def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> s
     if patch.role == FAST_PATH and encoder.may_take_fast_path(module, args, kwargs):
         return FAST_PATH
     x = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(args, kwargs)
+    refuse_frozen_export(module)
     if is_compiling():  # for torch.export, which would unroll torch's recurrences
         return "other" if patch.role == RECURRENT and not wants_stock_code(patched=True) else None
     if is_jit_tracing():
@@ -213,6 +214,11 @@ def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> s
     if not gains or tool_obstacle():
         return None
     return "cpu" if x is not None and x.is_cpu and x.is_floating_point() else "other"
+
+
+def refuse_frozen_export(module: nn.Module) -> None:
+    if wants_stock_code(patched=True) and any(is_frozen(weight) for weight in module.parameters()):
+        raise RuntimeError("fusedops: TorchScript and ONNX cannot hold a frozen weight; call fusedops.unpatch(model)")
 
 
 def _first_tensor(args: Any, kwargs: Any) -> Tensor | None:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import fusedops
 from fusedops.ops.packed.weight import FrozenWeight
+from tests.torchscript import needs_torchscript
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 X = torch.linspace(-1, 1, 3 * 48).view(3, 48).sin()
@@ -35,6 +36,12 @@ def assert_same(frozen, stock):
             torch.testing.assert_close(frozen(X), stock(X), atol=1e-3, rtol=1e-4)
 
 
+def with_data(data):
+    plain = torch.empty(0)
+    plain.data = data
+    return plain + 0
+
+
 READS = {
     "sum": lambda w: w.sum(0),
     "arithmetic": lambda w: 2 * w + w.t(),
@@ -47,6 +54,9 @@ READS = {
     "list": lambda w: w[2:4].tolist(),
     "numpy": lambda w: w.detach().numpy().tolist(),
     "new tensor": lambda w: torch.empty(48, 48).copy_(w),
+    "format": lambda w: float(f"{w[1, 2]:.3f}"),
+    "another's data": lambda w: with_data(w.data),
+    "nested": lambda w: F.linear(torch.nested.nested_tensor([X, X[1:]]), w)[1],
     "matmul": lambda w: X @ w + X @ w.T,
     "on the left": lambda w: w @ X.T,
     "vector": lambda w: X[0] @ w.T,
@@ -75,6 +85,7 @@ WRITES = {
     "in place": lambda w: w.mul_(2),
     "data": lambda w: w.data.add_(1),
     "augmented": lambda w: setattr(w, "data", w.data.sub_(1)),
+    "apply": lambda w: w.data.apply_(abs),
     "element": lambda w: w.__setitem__((3, 4), 5.0),
     "mask": lambda w: w.__setitem__(w > 0, 0.0),
     "view of a view": lambda w: w.detach().t()[2:9].diagonal().zero_(),
@@ -201,6 +212,33 @@ def test_unpatch_gives_the_same_parameters_back(mode):
         each(X).sum().backward()
     assert_same(layer, stock)
     torch.testing.assert_close([weight.grad, *seen, held], [stock.weight.grad, stock.weight.grad, stock(X)])
+
+
+def test_a_write_in_a_compiled_function(layers):
+    def step(layer):
+        layer.weight[3] = 0
+        layer.weight.mul_(2)
+        return layer(X)
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.testing.assert_close(
+            torch.compile(step, backend="aot_eager")(layers[0]), step(layers[1]), atol=1e-4, rtol=0
+        )
+    assert_same(*layers)
+
+
+def test_export(layers):
+    frozen, stock = (layer.requires_grad_(False) for layer in layers)
+    torch.export.save(torch.export.export(frozen, (X,)), file := io.BytesIO())
+    program = torch.export.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(program.module()(X), stock(X), atol=1e-4, rtol=0)
+
+
+@needs_torchscript
+def test_a_trace_is_refused(layers):
+    with pytest.raises(RuntimeError, match=r"cannot hold a frozen weight.*unpatch"):
+        torch.jit.trace(layers[0], X)
 
 
 def test_autocast(layers):

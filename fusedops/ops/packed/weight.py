@@ -28,6 +28,10 @@ FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: 
 _aten = torch.ops.aten
 _OWN_ATTRIBUTES = ("_bytes", "_packing", "_whole", "_is_param")
 _GRADIENT_HOOK = "fusedops.freeze"
+_NO_MEMORY = (
+    "fusedops: a frozen weight has no dense memory to read or share. `clone()` and `state_dict()` give plain copies, "
+    "and fusedops.unpatch(model) makes the weights dense again"
+)
 
 
 class Packing(NamedTuple):
@@ -57,6 +61,7 @@ class FrozenWeight(Tensor):
     def __new__(cls, bytes: Tensor, packing: Packing, shape: Any, strides: Any, offset: int, dtype: Any) -> Any:
         self: Any = _torch.make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=bytes.device)
         self._bytes, self._packing = bytes, packing
+        _torch.forbid_memory_access(self, _NO_MEMORY)
         whole = range(packing.outputs)
         self._whole = next((order for order in (True, False) if self._outputs(order) == whole), None)
         return self
@@ -98,12 +103,14 @@ class FrozenWeight(Tensor):
         return self._within(self._unpack()).detach()
 
     @classmethod
+    @_torch.never_compiled_alone
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op in _SHORT_WAYS and not kwargs and (out := _SHORT_WAYS[op](*args)) is not None:
             return out
         # Inference mode leaves these whole, and only their parts tell a view from a copy.
-        if (out := _torch.run_composite(op, args, kwargs)) is not NotImplemented:
+        is_nested = any(isinstance(each, Tensor) and each.is_nested for each in args)  # those have their own kernels
+        if not is_nested and (out := _torch.run_composite(op, args, kwargs)) is not NotImplemented:
             return out
         if torch.Tag.inplace_view in op.tags or op.overloadpacket in (_aten.set_, _aten.resize_, _aten.resize_as_):
             _refuse(f"a frozen weight does not support {op.overloadpacket.__name__}")
@@ -113,7 +120,10 @@ class FrozenWeight(Tensor):
 
     @property
     def data(self) -> Tensor:
+        """torch does not tell us of `plain.data = frozen.data`, and takes the storage. So that holds a copy."""
         view: Tensor = TensorBase.data.__get__(self)
+        if _torch.has_address(self._bytes) and not _torch.has_dispatch_modes():
+            _torch.lend_storage(view, self.dense())
         return view
 
     @data.setter
@@ -139,10 +149,13 @@ class FrozenWeight(Tensor):
         return array
 
     def data_ptr(self) -> NoReturn:
-        _refuse("a frozen weight has no dense memory to point to. `clone()` and `state_dict()` give plain copies")
+        raise RuntimeError(_NO_MEMORY)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.data_ptr()
+
+    def apply_(self, callable: Any) -> Any:
+        return self.copy_(self.dense().apply_(callable))
 
     def share_memory_(self) -> "FrozenWeight":
         self._bytes.share_memory_()
@@ -154,6 +167,9 @@ class FrozenWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         values = self.dense() if _torch.has_address(self._bytes) else tuple(self.shape)
         return f"FrozenWeight({self._packing.format}, {values})"
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if self.dim() == 0 else super().__format__(specification)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         flags = self.requires_grad, isinstance(self, nn.Parameter)
@@ -274,7 +290,7 @@ def _reopen(bytes: Tensor, packing: Packing, geometry: Any, needs_grad: bool, is
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
     """torch works out the view on a tensor with no memory."""
     weight, packing = args[0], args[0]._packing
-    with _torch.without_dispatch():
+    with _torch.without_dispatch_modes():
         flat = torch.empty(packing.outputs * packing.inputs, dtype=packing.dtype, device="meta")
         views = op(weight._within(flat), *args[1:], **kwargs)
     return tree_map_only(Tensor, lambda view: weight._viewed(*FrozenWeight._geometry(view)), views)
