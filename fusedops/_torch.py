@@ -335,7 +335,7 @@ def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
 
 
 # Gives a wrapper subclass the storage and the strides of a dense tensor.
-lend_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+lend_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:

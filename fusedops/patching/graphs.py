@@ -67,7 +67,6 @@ def _has_users_mode() -> bool:
 
 
 def scope_for(module: nn.Module, patch: Any) -> Any:
-    scope.refuse_frozen_export(module)
     if patch.role == scope.FAST_PATH and encoder.may_take_fast_path(module, (), {}):
         return without_torch_function() if GraphScope in _mode_types() else contextlib.nullcontext()
     is_needless = GraphScope in _mode_types() or _has_users_mode() or _is_exporting()

@@ -193,7 +193,7 @@ def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> s
     if patch.role == FAST_PATH and encoder.may_take_fast_path(module, args, kwargs):
         return FAST_PATH
     x = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(args, kwargs)
-    refuse_frozen_export(module)
+    _refuse_frozen_export(module)
     if is_compiling():  # for torch.export, which would unroll torch's recurrences
         return "other" if patch.role == RECURRENT and not wants_stock_code(patched=True) else None
     if is_jit_tracing():
@@ -216,7 +216,7 @@ def _device_to_watch(module: nn.Module, patch: Any, args: Any, kwargs: Any) -> s
     return "cpu" if x is not None and x.is_cpu and x.is_floating_point() else "other"
 
 
-def refuse_frozen_export(module: nn.Module) -> None:
+def _refuse_frozen_export(module: nn.Module) -> None:
     if wants_stock_code(patched=True) and any(is_frozen(weight) for weight in module.parameters()):
         raise RuntimeError("fusedops: TorchScript and ONNX cannot hold a frozen weight; call fusedops.unpatch(model)")
 

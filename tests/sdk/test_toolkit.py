@@ -57,6 +57,17 @@ def test_softmax(kit, device, dtype, shape):
 
 @pytest.mark.cpu_kernels
 class TestCpu:
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+    @pytest.mark.parametrize("format", ["float32", "bfloat16", "float16", "int8"])
+    def test_a_packed_product(self, kit, format, dtype):
+        """Each format holds -1, 0 and 1 exactly."""
+        for rows, inputs, outputs in ((3, 7, 5), (210, 1101, 150)):
+            shapes = (inputs, rows), (inputs, outputs), (outputs, 1), (outputs, rows)
+            x, weight, bias, start = (torch.randint(-1, 2, shape).float().t() for shape in shapes)
+            expected = start + F.linear(x, weight, bias[0]) + torch.arange(rows)[:, None] - torch.arange(outputs)
+            got = kit.packed_product(*(each.to(dtype) for each in (x, weight, bias[0], start)), format)
+            torch.testing.assert_close(got.float(), expected, atol=1e-3, rtol=torch.finfo(dtype).eps)
+
     @pytest.mark.parametrize(
         ("shape", "count", "message"),
         [

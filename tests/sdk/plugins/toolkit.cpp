@@ -59,6 +59,30 @@ Tensor fill_scratch(const Tensor& x, int64_t count) {
   return torch::stable::fill_(fusedops::allocate(x, {}), double(size));
 }
 
+// start + x @ weight^T + bias, to which the epilogue adds each element's row less its column.
+Tensor packed_product(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& start,
+                      const std::string& name) {
+  Tensor out = torch::stable::clone(start);
+  FUSEDOPS_DISPATCH((float, c10::BFloat16), x.scalar_type(), "packed_product", [&] {
+    const auto view = [](const Tensor& t) {
+      return Matrix::of(t.const_data_ptr<scalar_t>(), t.size(0), t.size(1), t.stride(0), t.stride(1));
+    };
+    const auto add_place = [](const cpu::Strip& strip) {
+      for (int64_t row = 0; row < strip.sums.rows; ++row) {
+        for (int64_t col = 0; col < strip.sums.cols; ++col) {
+          *strip.sums.at<float>(row, col) += float(strip.row + row - strip.col - col);
+        }
+      }
+    };
+    const cpu::WeightFormat& format = cpu::weight_format(name);
+    const cpu::Scratch<char> memory(cpu::packed_bytes(format, weight.size(0), weight.size(1)) + 4);
+    const cpu::PackedWeight packed = cpu::pack_weight(format, view(weight), memory.data() + 4);
+    const Matrix row = Matrix::of(bias.const_data_ptr<scalar_t>(), 1, bias.size(0), bias.size(0));
+    cpu::gemm(view(x), packed, view(out), {/*accumulate=*/true, row, add_place});
+  });
+  return out;
+}
+
 FUSEDOPS_OP(fill_scratch)
     .Inputs({"x: [R, C]"})
     .Outputs({"out: []"})
@@ -74,3 +98,9 @@ FUSEDOPS_OP(draws)
     .Cpu<draws>();
 FUSEDOPS_OP(misshapen_product).Inputs({"x: float32[6]"}).Outputs({"out: float32[6]"}).Cpu<misshapen_product>();
 FUSEDOPS_OP(scratch_address).Inputs({"x: float64[]"}).Outputs({"out: float64[]"}).Cpu<scratch_address>();
+FUSEDOPS_OP(packed_product)
+    .Inputs({"x: [R, K]", "weight: [N, K]", "bias: [N]", "start: [R, N]"})
+    .Outputs({"out: [R, N]"})
+    .Attrs({"format: std::string"})
+    .Strided({"x", "weight"})
+    .Cpu<packed_product>();

@@ -20,7 +20,7 @@ FUSEDOPS_PART(packed) const WeightFormat& weight_format(std::string_view name);
 
 FUSEDOPS_PART(packed) int64_t packed_bytes(const WeightFormat& format, int64_t outputs, int64_t inputs);
 
-// It owns nothing. `data` has packed_bytes of memory, at any alignment.
+// It owns nothing. `data` has packed_bytes of memory, aligned at least to a float.
 struct PackedWeight {
   const WeightFormat& format;
   const void* data;
