@@ -9,7 +9,7 @@ from fusedops.fusing.layout import Layout
 from fusedops.fusing.memory import Access, Buffer, Memory
 from fusedops.fusing.schedule import Item, Loop, Nest, Schedule, Steps, tasks_in
 from fusedops.fusing.sizes import Axis, axes_of
-from fusedops.fusing.statements import OPERATIONS, Statement
+from fusedops.fusing.statements import OPERATIONS, Prefetch, Statement
 from fusedops.fusing.tasks import Task, Tasks
 from fusedops.fusing.text import Lines, extent, pointer, stride, wants
 
@@ -41,6 +41,7 @@ class _Kernel:
         }
         self._roles: dict[Axis, set[str]] = {}
         self._blocks: dict[Axis, str] = {}
+        self._ahead: defaultdict[Task, list[Prefetch]] = defaultdict(list)  # by a statement's first task
         self._choose_blocks()
         self._declare(each for each in self._buffers if not each.region and each not in self._shared_partials)
         self._items(schedule.items, 0)
@@ -136,6 +137,7 @@ class _Kernel:
         work = " + ".join(f"{volume} * {cost}" for volume, cost in costs.items())
         private = " + ".join(" * ".join([f"double(sizeof({each.element}))", *self._extents(each)]) for each in partials)
         axes = ", ".join(f"{{{loop.axis.size.cpp}, {self._unit(loop.axis)}}}" for loop in nest.loops)
+        self._choose_prefetches(nest)
         with lines.block(""):
             lines.add(f"const Grid grid({{{axes}}}, {work}, {private or 0});")
             self._declare(partials)
@@ -146,6 +148,23 @@ class _Kernel:
                     stack.enter_context(lines.block(self._over_blocks(loop, f"grid.share(worker, {at})")))
                 self._items(nest.body, checked)
             self._finish_reductions(nest)
+
+    def _choose_prefetches(self, nest: Nest) -> None:
+        """Where a block takes several passes, the first waits for memory and the others leave it idle. So the longest
+        of the others fetches the inputs' next block."""
+        axis = nest.loops[-1].axis
+        readers: defaultdict[Buffer, list[tuple[list[Task], Access]]] = defaultdict(list)
+        for item in nest.body:
+            tasks = [task for task in item if task in self._plans] if isinstance(item, list) else []
+            if tasks and tasks[0].method == "loop" and (vector := self._layout.highest(tasks[0].space)) != axis:
+                accesses = {each.buffer: each for task in tasks for each in self._plans[task].operands.values()}
+                for buffer, access in accesses.items():
+                    if buffer.source and {axis, vector} <= set(axes_of(access.index)):
+                        readers[buffer].append((tasks, access))
+        for _, *later in readers.values():
+            if later:
+                tasks, access = max(later, key=lambda reader: sum(task.cost for task in reader[0]))
+                self._ahead[tasks[0]].append((access, f"{self._blocks[axis]} * {stride(access, axis)}"))
 
     def _unit(self, axis: Axis) -> str:
         roles = self._roles[axis]
@@ -200,7 +219,7 @@ class _Kernel:
     def _statement(self, tasks: list[Task]) -> None:
         task = tasks[0]
         if task.method == "loop":
-            statement = Statement(tasks, self._plans, self._layout)
+            statement = Statement(tasks, self._plans, self._layout, self._ahead[task])
             key = (tuple(statement.parameters), tuple(statement.body))
             name = self._functions.setdefault(key, f"loop{len(self._functions)}")
             self.lines.add(f"{name}<T>({', '.join(statement.arguments)});")

@@ -83,7 +83,7 @@ PRIMITIVES = {
     "floor": _maths("floor", 6, _flat),
     "round": _maths("round", 4, _flat),
     "sqrt": _maths("sqrt", 8, lambda g, y, x: (g / (y * 2),)),
-    "exp": _maths("exp", 16, lambda g, y, x: (g * y,)),
+    "exp": Primitive("exponential({0})", 14, lambda g, y, x: (g * y,)),
     "expm1": _maths("expm1", 40, lambda g, y, x: (g * (y + 1),)),
     "log": Primitive("logarithm({0})", 24, lambda g, y, x: (g / x,)),
     "log1p": Primitive("log_of_one_plus({0})", 34, lambda g, y, x: (g / (x + 1),)),

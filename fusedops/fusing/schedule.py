@@ -296,22 +296,31 @@ class Schedule:
             ready = [task for task in pending if waiting.isdisjoint(self._waits(task))]
             # Products and lesser shapes come first, so that more of the large loops are ready together.
             first = min(ready, key=lambda task: (task.method == "loop", len(task.space)))
-            reduced: set[frozenset[Axis]] = set()
-
-            def joins(task: Task, first: Task = first, reduced: set[frozenset[Axis]] = reduced) -> bool:
-                if task.method != "loop" or (task.space, task.window) != (first.space, first.window):
-                    return False
-                return not task.reduced or reduced <= {task.reduced}
-
-            group = [first]
-            if first.method == "loop":
-                reduced.update(filter(None, [first.reduced]))
-                candidates = self._ready(pending, joins, first.space)
-                reduced.update([task.reduced for task in candidates if task.reduced][: not reduced])
-                group = self._ready(pending, joins, first.space)
-            statements.append(group)
+            statements.append(group := self._sharing(first, pending) if first.method == "loop" else [first])
             pending = _without(pending, group)
         return statements
+
+    def _sharing(self, first: Task, pending: list[Task]) -> list[Task]:
+        """The tasks that can share its pass. Those that reduce must reduce the same axes."""
+
+        def jumps(task: Task) -> bool:
+            """A sum across blocks of an outer axis strides through memory, which should not slow the others."""
+            inner = self._layout.ordered(task.space - task.reduced)[:-1]
+            outer = [axis for axis in task.reduced & task.window.keys() if task.window[axis].states is None]
+            return any(self._layout.rank(a) < self._layout.rank(b) for a in outer for b in inner)
+
+        def is_alike(task: Task) -> bool:
+            return task.method == "loop" and (task.space, task.window, jumps(task)) == (
+                first.space,
+                first.window,
+                jumps(first),
+            )
+
+        candidates = [first, *self._ready(pending, is_alike, first.space)]
+        reduced = next((task.reduced for task in candidates if task.reduced), None)
+        return self._ready(
+            pending, lambda task: is_alike(task) and (not task.reduced or task.reduced == reduced), first.space
+        )
 
 
 def _without(tasks: list[Task], done: list[Task]) -> list[Task]:

@@ -1,6 +1,7 @@
 """The C++ of one statement: a loop nest over a block, in vectors, for tasks that share a space."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 from fusedops.fusing.graph import Node, reachable
 from fusedops.fusing.layout import Layout
@@ -12,6 +13,8 @@ from fusedops.fusing.text import Lines, begin, extent, pointer, stride, wants
 
 OPERATIONS = {"sum": "Sum", "max": "Max", "min": "Min", "shift": "Shift"}
 _VECTORS = {"real": "Reals<T>", "int": "Ints<T>", "bool": "Truths<T>"}
+# An operand, and the C++ distance to its elements that are to be fetched into the cache.
+Prefetch = tuple[Access, str]
 
 
 class Statement:
@@ -21,8 +24,8 @@ class Statement:
     in registers: a vector of results if the vectors run along a kept axis, and otherwise one result across the lanes.
     """
 
-    def __init__(self, tasks: list[Task], plans: dict[Task, Plan], layout: Layout) -> None:
-        self._tasks, self._plans, self._layout = tasks, plans, layout
+    def __init__(self, tasks: list[Task], plans: dict[Task, Plan], layout: Layout, ahead: list[Prefetch]) -> None:
+        self._tasks, self._plans, self._layout, self._ahead = tasks, plans, layout, ahead
         self._window, space = tasks[0].window, tasks[0].space
         self._arguments: dict[tuple[str, str], str] = {}
         self._needed_by = 0
@@ -39,6 +42,8 @@ class Statement:
         # Four vectors at a time hide an addition's latency. A long body hides it by itself, and needs the registers.
         cost = sum(task.cost for task in tasks)
         self._group = 4 if cost <= 16 and len(self._reductions) <= 2 else 2 if cost <= 64 else 1
+        if not self._reductions:
+            self._group = 2 if cost <= 8 else 1
         self._names: dict[Node, str] = {}
         self._hoisted: dict[Axis | None, list[str]] = {axis: [] for axis in (None, *scalar)}
         self._each_vector: list[str] = []
@@ -65,33 +70,60 @@ class Statement:
         return " + ".join(terms)
 
     def _guarded(self, needed_by: int, line: str) -> str:
-        return (
-            line if needed_by == self._needed_by else f"if ({self._parameter('bool', wants(needed_by), 'want')}) {line}"
-        )
+        return line if needed_by == self._needed_by else f"if ({self._want(needed_by)}) {line}"
+
+    def _want(self, needed_by: int) -> str:
+        return self._parameter("bool", wants(needed_by), "want")
 
     def _compute(self) -> None:
         operands = {leaf: access for task in self._tasks for leaf, access in self._plans[task].operands.items()}
-        roots = [each for task in self._tasks for each in (self._terms(task) if task.reduced else [task.value])]
-        for each in reachable(roots, lambda item: () if item in operands else item.args):
-            is_vector = self._vector in each.axes
+        needs: defaultdict[Node, int] = defaultdict(int)
+        for task in self._tasks:
+            for each in self._terms(task) if task.reduced else [task.value]:
+                needs[each] |= self._plans[task].needed_by
+        nodes = reachable(list(needs), lambda item: () if item in operands else item.args)
+        for each in reversed(nodes):
+            for arg in () if each in operands else each.args:
+                needs[arg] |= needs[each]
+
+        # What only some outputs need is skipped when none of those is wanted.
+        by_need: defaultdict[int, list[str]] = defaultdict(list)
+        for each in nodes:
             text = self._load(each, operands[each]) if each in operands else self._expression(each)
-            self._names[each] = f"v{len(self._names)}"
-            line = f"const {_VECTORS[each.kind]} {self._names[each]} = {text};"
-            deepest = next((axis for axis in reversed(self._indices) if axis in each.axes), None)
-            (self._each_vector if is_vector else self._hoisted[deepest]).append(line)
+            name = self._names[each] = f"v{len(self._names)}"
+            line = f"const {_VECTORS[each.kind]} {name} = {text};"
+            if self._vector not in each.axes:
+                deepest = next((axis for axis in reversed(self._indices) if axis in each.axes), None)
+                self._hoisted[deepest].append(line)
+            elif needs[each] == self._needed_by:
+                by_need[self._needed_by].append(line)
+            else:
+                self._each_vector.append(f"{_VECTORS[each.kind]} {name} = {{}};")
+                by_need[needs[each]].append(f"{name} = {text};")
+        for needed_by, line in self._sinks():
+            by_need[needed_by].append(line)
+        for needed_by in sorted(by_need, key=lambda bits: -bits.bit_count()):
+            lines = by_need[needed_by]
+            if needed_by != self._needed_by:
+                lines = [f"if ({self._want(needed_by)}) {{", *(f"  {line}" for line in lines), "}"]
+            self._each_vector += lines
+
+    def _sinks(self) -> Iterator[tuple[int, str]]:
+        """What is done with each vector, and for which outputs."""
+        for access, distance in self._ahead:
+            address = f"{self._address(access, False)} + lane + {self._parameter('int64_t', distance, 'ahead')}"
+            yield self._needed_by, f"__builtin_prefetch({address}, 0, 2);"
         for number, task in enumerate(self._reductions):
             terms = ", ".join(self._names[each] for each in self._terms(task))
             call = f"add_lanes(u, count, {terms})" if self._is_across else f"add(u, {terms})"
-            self._each_vector.append(self._guarded(self._plans[task].needed_by, f"total{number}.{call};"))
+            yield self._plans[task].needed_by, f"total{number}.{call};"
         for task in self._tasks:
             if not task.reduced and (result := self._plans[task].result) and result.buffer.needed_by:
                 value, address = self._names[task.value], f"{self._address(result, True)} + lane"
                 if task.value.kind == "bool":
                     value = f"where({value}, broadcast(T(1)), Reals<T>{{}})"
                 value = f"load<T>({address}, count) + {value}" if task.adds else value
-                self._each_vector.append(
-                    self._guarded(result.buffer.needed_by, f"store<T>({address}, {value}, count);")
-                )
+                yield result.buffer.needed_by, f"store<T>({address}, {value}, count);"
 
     def _terms(self, task: Task) -> tuple[Node, ...]:
         """A sum of products is fused. Nothing else is: x * y - max(x * y) must be exactly 0 at the maximum."""

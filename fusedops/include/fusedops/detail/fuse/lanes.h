@@ -122,6 +122,22 @@ FUSEDOPS_INLINE V minimum(V a, V b) {
   return where((a < b) | (a != a), a, b);
 }
 
+template <typename V>
+FUSEDOPS_INLINE V exponential(V x) {
+#ifdef FUSEDOPS_BACKEND_AVX512
+  if constexpr (std::is_same_v<V, Reals<float>>) {  // scalef overflows and underflows by itself, which saves a third
+    using C = cpu::detail::MathConstants<float>;
+    const V bounded =
+        _mm512_maskz_min_ps(0xFFFF, broadcast(200.0f), _mm512_maskz_max_ps(0xFFFF, broadcast(-200.0f), x));
+    const V n = cpu::fma(bounded, broadcast(1.44269504f), broadcast(0x1.8p23f)) - 0x1.8p23f;
+    const V r = cpu::fma(n, broadcast(-C::kLn2Low), cpu::fma(n, broadcast(-C::kLn2High), bounded));
+    const V slope = cpu::fma(cpu::detail::polynomial(r, C::kExpSeries), r, broadcast(1.0f));
+    return _mm512_maskz_scalef_ps(0xFFFF, cpu::fma(slope, r, broadcast(1.0f)), n);
+  }
+#endif
+  return cpu::exp(x);
+}
+
 // libmvec's logarithm is a call, which spills every register, and is slow on the zeros that fill a last vector.
 // With x = 2^k * (1 + f) and s = f / (2 + f): log(1 + f) = 2 * atanh(s), for |s| < 0.172.
 template <typename V, typename T = cpu::Element<V>>
