@@ -69,7 +69,7 @@ class Layer {
                            ? StageMatrices{matrix_of(parameters[kWeightHr]).transposed(), {}, {}}
                            : StageMatrices{weight.col_range(first, rest), bias.col_range(first, rest), {}};
       walk.start = {states_of(matrix_of(arguments.state), direction),
-                    states_of(matrix_of(arguments.memory), direction)};
+                    states_of(matrix_of(arguments.memory ? arguments.memory : arguments.carried), direction)};
     }
   }
 

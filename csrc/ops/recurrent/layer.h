@@ -20,6 +20,7 @@ struct LayerArguments {
   OptionalTensor memory;  // [Z, N, D]: cx, or the gradient of c_n
   Parameters parameters[2];
   const OptionalTensor& batch_sizes;
+  OptionalTensor carried = {};  // [Z, N, D]: what the memory starts as, in a layer that has no cx
 };
 
 // Backward, each is a gradient, and undefined if it is not needed.

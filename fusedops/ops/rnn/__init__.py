@@ -9,7 +9,8 @@ from fusedops.ops._inference_tensors import savable
 from fusedops.ops.rnn import formula
 
 _ops = builtin("rnn")
-_ops.rnn_layer.set_formula(formula.rnn_layer)
+_ops.rnn_layer_v2.set_formula(formula.rnn_layer)
+_ops.rnn_layer.set_formula(formula.rnn_layer)  # which only stored programs call
 
 
 def rnn_layer(
@@ -19,4 +20,4 @@ def rnn_layer(
 
     `weights` holds weight_ih, weight_hh, bias_ih and bias_hh, then the same four for the reverse direction.
     """
-    return _ops.rnn_layer(*savable((input, hx, *weights, batch_sizes)), nonlinearity)
+    return _ops.rnn_layer_v2(*savable((input, hx, *weights, batch_sizes)), nonlinearity)

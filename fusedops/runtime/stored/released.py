@@ -23,6 +23,7 @@ WIDENED_MANIFESTS = {
     "546e9b5278b533d7": "779785bf7bd9d9c8",  # dropout
     "b63aa7dfa0b23ca7": "c284d41343d96a7a",  # feedforward
     "cd4758fec5bf83dd": "b7b936cca2108976",  # gated_feedforward
+    "e0c9e05c35afdfb1": "574bd3753b38ec70",  # rnn
     "a238ef3646c68ba8": "c85d4ac28bb85edc",  # sdpa
 }
 

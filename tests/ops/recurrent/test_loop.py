@@ -16,7 +16,8 @@ from tests.ops.recurrent.layers import as_one_tensor
 @each_cell
 @pytest.mark.parametrize("length", [0, 1, 4])
 def test_formula(case, options, length):
-    formula = getattr(importlib.import_module(f"fusedops.ops.{case.name.removesuffix('_layer')}.formula"), case.name)
+    name = case.name.removesuffix("_v2")
+    formula = getattr(importlib.import_module(f"fusedops.ops.{name.removesuffix('_layer')}.formula"), name)
     function = formula if case is GRU else lambda **arguments: as_one_tensor(*formula(**arguments))
     arguments = case.arguments(batch=5, length=length, **options)
     assert_same(results(function, arguments), results(case.function, arguments))

@@ -25,7 +25,7 @@ def make(nonlinearity="tanh", **options):
 
 
 RNN = Case(
-    name="rnn_layer",
+    name="rnn_layer_v2",
     function=fused,
     reference=plain,
     make=make,
@@ -34,7 +34,7 @@ RNN = Case(
     data="input",
     weights=("weight_ih", "weight_hh"),
     mistakes=[
-        Mistake(lambda a: {"nonlinearity": "gelu"}, r"rnn_layer: .*`nonlinearity` must be tanh or relu, got 'gelu'")
+        Mistake(lambda a: {"nonlinearity": "gelu"}, r"rnn_layer_v2: .*`nonlinearity` must be tanh or relu, got 'gelu'")
     ],
     has_kink=lambda arguments: arguments["nonlinearity"] == "relu",
 )
