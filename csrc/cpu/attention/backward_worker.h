@@ -132,12 +132,14 @@ class BackwardWorker {
     if (attention_.skips_hidden && index == run_.tasks.begin) {
       sums_.clear(span_.size());
     }
-    scores_.start_task(task_);
-    const Matrix v = key_side(attention_, attention_.v, task_);
-    scores_.narrow() ? narrow_v_.fill_from(v) : v_transposed_.fill_from(v.transposed());
-    if (grads_.q && !scores_.narrow()) {
-      k_.fill_from(key_side(attention_, attention_.k, task_));
+    if (!scores_.holds_keys_of(task_)) {
+      const Matrix v = key_side(attention_, attention_.v, task_);
+      scores_.narrow() ? narrow_v_.fill_from(v) : v_transposed_.fill_from(v.transposed());
+      if (grads_.q && !scores_.narrow()) {
+        k_.fill_from(key_side(attention_, attention_.k, task_));
+      }
     }
+    scores_.start_task(task_);
   }
 
   void finish_block() {

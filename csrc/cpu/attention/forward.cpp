@@ -57,12 +57,14 @@ class ForwardWorker {
   }
 
   void run_piece(const Task& task, const std::optional<Task>& next) {
-    if (task.keys.size() < span_) {
-      clear_all(scores_, v_, narrow_v_);
+    if (!scores_.holds_keys_of(task)) {
+      if (task.keys.size() < span_) {
+        clear_all(scores_, v_, narrow_v_);
+      }
+      const Matrix v = key_side(attention_, attention_.v, task);
+      scores_.narrow() ? narrow_v_.fill_from(v) : v_.fill_from(v);
     }
     scores_.start_task(task);
-    const Matrix v = key_side(attention_, attention_.v, task);
-    scores_.narrow() ? narrow_v_.fill_from(v) : v_.fill_from(v);
     for (int64_t query = task.queries.begin; query < task.queries.end; query += kQueryBlock) {
       const Range queries = {query, std::min(query + kQueryBlock, task.queries.end)};
       scores_.start_queries(task, queries);

@@ -4,6 +4,7 @@
 // head's tasks stores its sums itself. Any other leaves them here, to be added up afterwards.
 #pragma once
 
+#include "cpu/attention/narrow.h"
 #include "cpu/attention/schedule.h"
 
 namespace fusedops::attention {
@@ -30,7 +31,7 @@ struct KeySums {
   void store(const Attention& attention, const Gradients& grads, const Task& task) const {
     for (const auto& [sums, grad] : {std::pair(k, &grads.k), std::pair(v, &grads.v)}) {
       if (const Matrix target = key_side(attention, *grad, task)) {
-        copy_matrix(Matrix::of(sums.data, target.cols, target.rows, sums.stride).transposed(), target);
+        store_transposed(sums, target);
       }
     }
   }
@@ -42,6 +43,7 @@ struct KeySums {
 
 struct KeyRun {
   Range tasks;
+  int64_t queries;   // of all its tasks
   int64_t key_head;  // counted through all rows
   int64_t part;      // which array it leaves its sums in, or -1
 
@@ -97,16 +99,16 @@ class KeyGradients {
         const Task& task = schedule_.tasks[index];
         const int64_t key_head = task.row * attention_.key_heads() + task.head / attention_.group;
         if (index == tasks.begin || runs_.back().key_head != key_head) {
-          runs_.push_back({{index, index}, key_head, -1});
+          runs_.push_back({{index, index}, 0, key_head, -1});
         }
         ++runs_.back().tasks.end;
+        runs_.back().queries += task.queries.size();
         run_of_task_.push_back(int64_t(runs_.size()) - 1);
       }
     }
-    const int64_t tasks_of_a_head = int64_t(schedule_.tasks.size()) / (attention_.rows * attention_.key_heads());
     std::vector<std::pair<int64_t, int64_t>> partial;
     for (size_t run = 0; run < runs_.size(); ++run) {
-      if (runs_[run].tasks.size() < tasks_of_a_head) {
+      if (runs_[run].queries < attention_.group * attention_.queries) {
         partial.emplace_back(runs_[run].key_head, run);
       }
     }

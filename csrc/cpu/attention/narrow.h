@@ -14,6 +14,37 @@ static constexpr int kNarrowWidth = kLanes<T> / 2;
 // Lines fetched ahead after each sweep: with two sweeps a query, enough for a line of each array.
 inline constexpr int kNarrowFetches = 5;
 
+template <typename T>
+FUSEDOPS_INLINE Vec<T> load_halves(const T* low, const T* high) {
+  Vec<T> first = {};
+  Vec<T> second = {};
+  std::memcpy(&first, low, kVectorBytes / 2);
+  std::memcpy(&second, high, kVectorBytes / 2);
+  return interleave<kNarrowWidth<T>, 0>(first, second);
+}
+
+// target = source^T, for a `target` of [keys, C].
+template <typename T>
+void store_transposed(Rows<T> source, const Matrix target) {
+  int64_t key = 0;
+  for (; has_half_rows<T>(target) && key + kLanes<T> <= target.rows; key += kLanes<T>) {
+    Vec<T> squares[kNarrowWidth<T>];
+    FUSEDOPS_UNROLL
+    for (int channel = 0; channel < kNarrowWidth<T>; ++channel) {
+      squares[channel] = load(source[channel] + key);
+    }
+    transpose(squares);
+    FUSEDOPS_UNROLL
+    for (int row = 0; row < kNarrowWidth<T>; ++row) {
+      const Vec<T> high = interleave<kNarrowWidth<T>, 1>(squares[row], squares[row]);
+      std::memcpy(target.at<T>(key + row), &squares[row], kVectorBytes / 2);
+      std::memcpy(target.at<T>(key + row + kNarrowWidth<T>), &high, kVectorBytes / 2);
+    }
+  }
+  const Matrix rest = target.row_range(key, target.rows - key);
+  copy_matrix(Matrix::of(source.data + key, rest.cols, rest.rows, source.stride).transposed(), rest);
+}
+
 // The keys or the values of one head as [K / lanes, kNarrowWidth, lanes], padded with zeros.
 template <typename T>
 class NarrowHead {
@@ -23,7 +54,17 @@ class NarrowHead {
   void clear() const { panels_.clear(); }
 
   void fill_from(const Matrix& head) const {
-    for (int64_t key = 0; key < head.rows; key += kLanes<T>) {
+    int64_t key = 0;
+    for (; has_half_rows<T>(head) && key + kLanes<T> <= head.rows; key += kLanes<T>) {
+      Vec<T> squares[kNarrowWidth<T>];  // two, side by side
+      FUSEDOPS_UNROLL
+      for (int row = 0; row < kNarrowWidth<T>; ++row) {
+        squares[row] = load_halves(head.at<T>(key + row), head.at<T>(key + row + kNarrowWidth<T>));
+      }
+      transpose(squares);
+      std::memcpy(panels_[key / kLanes<T>], squares, sizeof(squares));
+    }
+    for (; key < head.rows; key += kLanes<T>) {
       const Matrix part = head.row_range(key, std::min<int64_t>(kLanes<T>, head.rows - key)).transposed();
       copy_matrix(part, Matrix::of(panels_[key / kLanes<T>], part.rows, part.cols, kLanes<T>));
     }

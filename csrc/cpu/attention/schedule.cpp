@@ -95,21 +95,31 @@ int team_size(int workers, int wanted, int most) {
 // were it to straddle two of torch's blocks, a NaN among them would reach queries that it does not reach in torch.
 int64_t cutting_unit(const Attention& attention) { return attention.causal ? kQueryBlock : kFewestQueries; }
 
+// How many scores the queries before this one see.
+double scores_before(const Attention& attention, int64_t query) {
+  const double triangle = attention.causal ? std::min(query, attention.keys) : 0;
+  return triangle * triangle / 2 + (query - triangle) * attention.keys;
+}
+
+// The cut, from 0 to R, that comes nearest to having this fraction of a head's scores before it.
+int64_t cut_at(const Attention& attention, double fraction) {
+  const int64_t size = cutting_unit(attention);
+  const double wanted = scores_before(attention, attention.queries) * fraction;
+  int64_t query = 0;
+  while (query < attention.queries && scores_before(attention, query + size / 2) < wanted) {
+    query += size;
+  }
+  return std::min(query, attention.queries);
+}
+
 // The first query of each part, and then R. The parts hold about as many visible scores each, and none is empty.
 std::vector<int64_t> cut_queries(const Attention& attention, int64_t parts) {
-  const auto scores_before = [&](int64_t query) {
-    const double triangle = attention.causal ? std::min(query, attention.keys) : 0;
-    return triangle * triangle / 2 + (query - triangle) * attention.keys;
-  };
   const int64_t size = cutting_unit(attention);
   const int64_t units = ceil_div(attention.queries, size);
   std::vector<int64_t> cuts = {0};
-  for (int64_t part = 1, unit = 1; part < parts; ++part, ++unit) {
-    const double wanted = scores_before(attention.queries) * part / parts;
-    while (units - unit > parts - part && scores_before(unit * size + size / 2) < wanted) {
-      ++unit;
-    }
-    cuts.push_back(unit * size);
+  for (int64_t part = 1; part < parts; ++part) {
+    cuts.push_back(
+        std::clamp(cut_at(attention, double(part) / parts), cuts.back() + size, (units - parts + part) * size));
   }
   cuts.push_back(attention.queries);
   return cuts;
@@ -128,7 +138,8 @@ Schedule Schedule::backward(const Attention& attention) {
   const int64_t team_bytes = (widths(attention) * 2 + attention.width() + 2 * kQueryBlock) * channel_bytes +
                              shared_gradients(attention) * heads_in_a_line(attention) * score_bytes(attention);
   const int workers = worker_count(attention);
-  const int64_t most_teams = std::max<int64_t>(kBackwardBytes / team_bytes, 2);
+  // Under a causal mask the members with the later keys idle for half of the time, so teams are worth less.
+  const int64_t most_teams = std::max<int64_t>((attention.causal ? 2 : 1) * kBackwardBytes / team_bytes, 2);
   const int64_t most_members = std::clamp<int64_t>(attention.keys / kFewestMemberKeys, 1, workers);
   const int members = team_size(workers, int(ceil_div(workers, most_teams)), int(most_members));
   const int teams = workers / members;
@@ -142,21 +153,39 @@ Schedule::Schedule(const Attention& attention, int most_teams, int members, int6
   const int64_t parts = std::min({most_teams / std::gcd<int64_t>(heads, most_teams), ceil_div(most_tasks, heads),
                                   ceil_div(attention.queries, cutting_unit(attention))});
   teams = int(std::min<int64_t>(most_teams, heads * parts));
+  // Tasks that add to one slice of a bias's gradient must be cut alike.
+  const bool has_gradient = std::any_of(attention.biases, attention.biases + attention.bias_count,
+                                        [](const Bias& bias) { return bias.grad != nullptr; });
+  attention.skips_hidden && !has_gradient ? deal_in_order(attention, parts > 1) : deal_by_bias(attention, parts);
+}
 
-  tasks.reserve(heads * parts);
-  const std::vector<int64_t> cuts = cut_queries(attention, parts);
-  const auto add_task = [&](int64_t index, int64_t part) {
-    tasks.push_back(
-        {index / attention.heads, index % attention.heads, {cuts[part], cuts[part + 1]}, {0, attention.keys}});
-  };
-  // Where a mask makes the parts of a head unequal, a team does best with whole heads, and whole groups of them.
-  if (attention.skips_hidden && shared_gradients(attention) == 0) {
-    for (int64_t task = 0; task < heads * parts; ++task) {
-      add_task(task / parts, task % parts);
+// Lays the heads end to end, and gives each team a stretch with as many scores. Where a mask makes the parts of a head
+// unequal, a team does best with whole heads, and whole groups of them.
+void Schedule::deal_in_order(const Attention& attention, bool cuts_heads) {
+  const int64_t heads = head_count(attention);
+  int64_t position = 0;  // counts the queries of all heads
+  first_tasks_ = {0};
+  for (int team = 1; team <= teams; ++team) {
+    const int64_t cut = cuts_heads ? cut_at(attention, double(heads * team % teams) / teams) : 0;
+    const int64_t end = heads * team / teams * attention.queries + cut;
+    if (position == end) {
+      continue;
     }
-    return;
+    while (position < end) {
+      const int64_t head = position / attention.queries;
+      const int64_t first = position % attention.queries;
+      const cpu::Range queries = {first, std::min(first + end - position, attention.queries)};
+      tasks.push_back({head / attention.heads, head % attention.heads, queries, {0, attention.keys}});
+      position += queries.size();
+    }
+    first_tasks_.push_back(int64_t(tasks.size()));
   }
-  // Otherwise the sharers of a pair bias's slice come together.
+  teams = int(first_tasks_.size()) - 1;
+}
+
+// Cuts all heads alike, and puts the sharers of a pair bias's slice together.
+void Schedule::deal_by_bias(const Attention& attention, int64_t parts) {
+  const int64_t heads = head_count(attention);
   const Strides* shared = most_shared_strides(attention);
   const int64_t neighbours = heads_in_a_line(attention);
   std::vector<std::pair<int64_t, int64_t>> order(heads);
@@ -168,10 +197,17 @@ Schedule::Schedule(const Attention& attention, int most_teams, int members, int6
   if (shared) {
     std::sort(order.begin(), order.end());
   }
+  const std::vector<int64_t> cuts = cut_queries(attention, parts);
+  tasks.reserve(heads * parts);
   for (int64_t part = 0; part < parts; ++part) {
     for (const auto& [offset, index] : order) {
-      add_task(index, part);
+      tasks.push_back(
+          {index / attention.heads, index % attention.heads, {cuts[part], cuts[part + 1]}, {0, attention.keys}});
     }
+  }
+  first_tasks_ = {0};
+  for (int team = 0; team < teams; ++team) {
+    first_tasks_.push_back(cpu::share(heads * parts, team, teams).end);
   }
 }
 

@@ -31,7 +31,7 @@ class Schedule {
   static Schedule forward(const Attention& attention);
   static Schedule backward(const Attention& attention);
 
-  cpu::Range tasks_of(int team) const { return cpu::share(int64_t(tasks.size()), team, teams); }
+  cpu::Range tasks_of(int team) const { return {first_tasks_[team], first_tasks_[team + 1]}; }
 
   cpu::Range keys_of(int member) const { return cpu::share(tasks[0].keys.end, member, members, kLanes<float>); }
 
@@ -47,6 +47,11 @@ class Schedule {
  private:
   // Cuts heads into parts until there are about `most_tasks`.
   Schedule(const Attention& attention, int most_teams, int members, int64_t most_tasks);
+
+  void deal_in_order(const Attention& attention, bool cuts_heads);
+  void deal_by_bias(const Attention& attention, int64_t parts);
+
+  std::vector<int64_t> first_tasks_;  // of each team, and then the number of tasks
 };
 
 // How many keys each of the forward's workers holds at a time: all, or whole blocks.

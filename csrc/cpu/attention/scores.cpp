@@ -19,10 +19,12 @@ Scores<T>::Scores(const Attention& attention, int64_t keys)
 
 template <typename T>
 void Scores<T>::start_task(const Task& task) {
-  const Matrix k = key_side(attention_, attention_.k, task);
-  narrow_ ? narrow_k_.fill_from(k) : k_transposed_.fill_from(k.transposed());
+  if (!holds_keys_of(task)) {
+    const Matrix k = key_side(attention_, attention_.k, task);
+    narrow_ ? narrow_k_.fill_from(k) : k_transposed_.fill_from(k.transposed());
+  }
   key_bias_.clear();
-  first_key_ = task.keys.begin;
+  last_ = task;
   pair_count_ = 0;
   for (int index = 0; index < attention_.bias_count; ++index) {
     const BiasSlice slice = BiasSlice::of(attention_, index, task.row, task.head, task.keys.begin);
@@ -59,7 +61,8 @@ Range Scores<T>::visible(Range queries, Range keys) const {
   }
   if (attention_.causal) {
     keys.end = std::min(
-        keys.end, keys.begin + round_up(std::max<int64_t>(queries.end - first_key_ - keys.begin, 0), kSkippedKeys));
+        keys.end,
+        keys.begin + round_up(std::max<int64_t>(queries.end - last_.keys.begin - keys.begin, 0), kSkippedKeys));
   }
   while (keys.size() > 0 && hides(queries, {keys.begin, std::min(keys.begin + kSkippedKeys, keys.end)})) {
     keys.begin = std::min(keys.begin + kSkippedKeys, keys.end);

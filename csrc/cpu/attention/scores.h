@@ -43,6 +43,12 @@ class Scores {
   // Call it before the first task, and before one with fewer keys than the last.
   void clear() const { clear_all(q_, k_transposed_, q_pairs_, narrow_k_, no_bias_); }
 
+  // Whether the last task had the same keys, as the heads of a group do. They are then packed already.
+  bool holds_keys_of(const Task& task) const {
+    return task.row == last_.row && task.head / attention_.group == last_.head / attention_.group &&
+           task.keys.begin == last_.keys.begin;
+  }
+
   void start_task(const Task& task);
   void start_queries(const Task& task, Range queries);
 
@@ -102,7 +108,7 @@ class Scores {
 
   // How many of a block of keys `causal` lets a query see. It may be negative, or more than there are.
   int64_t seen_keys(int64_t query, Range keys) const {
-    return attention_.causal ? std::min(query + 1 - first_key_ - keys.begin, kKeyBlock) : kKeyBlock;
+    return attention_.causal ? std::min(query + 1 - last_.keys.begin - keys.begin, kKeyBlock) : kKeyBlock;
   }
 
   const Attention& attention_;
@@ -115,7 +121,7 @@ class Scores {
   const Buffer<T> key_bias_;  // the sum of the biases that all queries share
   const Buffer<T> no_bias_;
   int64_t first_query_ = 0;
-  int64_t first_key_ = 0;
+  Task last_ = {-1, 0, {}, {}};
   int pair_count_ = 0;
   BiasSlice pairs_[kMaxBiases];
 };

@@ -25,6 +25,23 @@ inline constexpr int kScoreRows = 4;
 template <typename T>
 inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
 
+// Whether each row is exactly half a vector of T, as in the commonest narrow head. Such rows are copied with plain half
+// loads and stores: masked ones are slower, and reach into the next cache line.
+template <typename T>
+bool has_half_rows(const Matrix& matrix) {
+  return matrix.dtype == kDTypeOf<T> && matrix.col_stride == 1 && matrix.cols == kLanes<T> / 2;
+}
+
+template <typename T>
+void copy_block(const Matrix source, const Matrix target) {
+  if (!has_half_rows<T>(source) || !has_half_rows<T>(target)) {
+    return copy_matrix(source, target);
+  }
+  for (int64_t row = 0; row < source.rows; ++row) {
+    std::memcpy(target.at<T>(row), source.at<T>(row), kVectorBytes / 2);
+  }
+}
+
 // A row-major array in scratch memory. Its user clears it first, and the zeros pad whatever is copied into it.
 template <typename T>
 class Buffer {
@@ -34,8 +51,8 @@ class Buffer {
   T* operator[](int64_t row) const { return memory_.data() + row * stride; }
   void clear() const { std::fill_n(memory_.data(), size_, T(0)); }
   Matrix matrix(int64_t rows, int64_t cols) const { return Matrix::of(memory_.data(), rows, cols, stride); }
-  void fill_from(const Matrix& source) const { copy_matrix(source, matrix(source.rows, source.cols)); }
-  void copy_to(const Matrix& target) const { copy_matrix(matrix(target.rows, target.cols), target); }
+  void fill_from(const Matrix& source) const { copy_block<T>(source, matrix(source.rows, source.cols)); }
+  void copy_to(const Matrix& target) const { copy_block<T>(matrix(target.rows, target.cols), target); }
 
   const int64_t stride;
 

@@ -82,6 +82,16 @@ def test_any_thread_count(sizes, mask, device):
             assert_matches_with_dropout(arguments)
 
 
+@pytest.mark.parametrize("width", [4, 20])
+@pytest.mark.parametrize("mask", ["causal", "padding"])
+def test_threads_cut_grouped_heads_anywhere(mask, width, device):
+    arguments = CASE.arguments(batch=2, key_heads=2, group=3, length=150, width=width, mask=mask)
+    expected = results(CASE.reference, arguments)
+    for count in (2, 5, 7, 16, 64):
+        with threads(count):
+            assert_same(results(attention, arguments), expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mask", [None, "padding", "window", "bias"])
 @pytest.mark.parametrize(("length", "width"), [(1, 64), (3, 21)])
