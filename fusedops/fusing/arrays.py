@@ -30,6 +30,7 @@ from fusedops.fusing.sizes import (
 )
 
 Cuts = tuple[Size, ...]
+MAX_RANK = 12  # with a scan's steps and the workers' copies, still within the kernels' kMostDims
 _CATEGORIES = {"bool": 0, "int": 1, "real": 2}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -40,6 +41,8 @@ class Array:
         self, shape: Iterable[Size], dtype: torch.dtype, element: Callable[[Index], Node], cuts: Sequence[Cuts] = ()
     ) -> None:
         self.shape = tuple(shape)
+        if len(self.shape) > MAX_RANK:
+            raise Unsupported(f"a tensor may have at most {MAX_RANK} dimensions, with `...` as one")
         self.dtype = dtype
         self.kind = kind_of_dtype(dtype)
         self.cuts = tuple(cuts) or ((),) * len(self.shape)

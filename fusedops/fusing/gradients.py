@@ -20,6 +20,7 @@ from fusedops.fusing.graph import (
     load,
     matrix_factors,
     new_state,
+    node,
     nodes_of,
     reachable,
     reduce,
@@ -28,6 +29,9 @@ from fusedops.fusing.graph import (
 from fusedops.fusing.primitives import PRIMITIVES, STEERING
 from fusedops.fusing.sizes import Axis, axes_of
 
+# Upstream gradients, by their places in the call.
+Slots = tuple[int, ...]
+
 
 def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
     """From the gradient of each output, that of each input which one reaches."""
@@ -35,26 +39,55 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
     gradients = dict(upstream) | _adjoints(
         [item for item in active if isinstance(item, Source) and item not in upstream]
     )
-    # For each node, its terms by the axes over which they are still to be summed.
-    terms: defaultdict[Node, dict[frozenset[Axis], list[Node]]] = defaultdict(dict)
+    reached = _outputs_reached(upstream)
+    # For each node, its terms by the axes over which they are still to be summed, and by the outputs that they serve.
+    terms: defaultdict[Node, dict[tuple[frozenset[Axis], Slots], list[Node]]] = defaultdict(dict)
 
-    def add(target: Node, gradient: Node | None, axes: Iterable[Axis]) -> None:
+    def add(target: Node, gradient: Node | None, axes: Iterable[Axis], user: Node | Source) -> None:
         if gradient and target in active:
-            terms[target].setdefault(frozenset(axes) - target.axes, []).append(gradient)
+            terms[target].setdefault((frozenset(axes) - target.axes, reached[user]), []).append(gradient)
 
     for source, gradient in gradients.items():
-        for write in source.writes:
+        for write in source.writes if source in reached else ():
             incoming = load(gradient, write.at)
-            add(write.value, incoming, [*axes_of(write.at), *incoming.axes])
-    for node in reversed(nodes_of(upstream)):
-        if node in terms:
-            total = _added([each for axes, group in terms[node].items() for each in _sums(group, axes)])
-            if node.source:
-                gradients[node.source].writes.append(Write(node.data[1], total))
+            add(write.value, incoming, [*axes_of(write.at), *incoming.axes], source)
+    for each in reversed(nodes_of(upstream)):
+        if each in terms:
+            groups = terms[each].items()
+            total = _added(
+                [_gated(term, slots, reached[each]) for (axes, slots), own in groups for term in _sums(own, axes)]
+            )
+            if each.source:
+                total = _gated(total, reached[each], reached[each.source])
+                gradients[each.source].writes.append(Write(each.data[1], total))
                 continue
-            for arg, each in zip(node.args, _derivative(node, total), strict=True):
-                add(arg, each, node.axes | node.reduced)
+            for arg, term in zip(each.args, _derivative(each, total), strict=True):
+                add(arg, term, each.axes | each.reduced, each)
     return {source: gradient for source, gradient in gradients.items() if source.role == "input"}
+
+
+def given_flag(slot: int) -> str:
+    """The kernel's variable that is 0 if this upstream gradient is all zeros, as that of an unused output is."""
+    return f"given{slot}"
+
+
+def _outputs_reached(upstream: Mapping[Source, Source]) -> dict[Node | Source, Slots]:
+    """An input counts as reaching them all."""
+    reached: defaultdict[Node | Source, Slots] = defaultdict(tuple)
+    for output, gradient in upstream.items():
+        for item in reachable([output], _differentiable_inputs):
+            reached[item] += (gradient.slot,)
+    every = tuple(gradient.slot for gradient in upstream.values())
+    return {
+        item: every if isinstance(item, Source) and item.role == "input" else slots for item, slots in reached.items()
+    }
+
+
+def _gated(term: Node, own: Slots, joined: Slots) -> Node:
+    """torch never visits what only unused outputs need, so their zeros must not meet an infinite slope here."""
+    if own == joined or (term.source and term.source.role == "input"):
+        return term
+    return where(node("scalar", (), f"({' + '.join(map(given_flag, own))})", "real") > 0, term, 0)
 
 
 def _added(terms: list[Node]) -> Node:
@@ -69,15 +102,15 @@ def _sums(terms: list[Node], axes: frozenset[Axis]) -> list[Node]:
     return [*products, *([reduce("sum", _added(others), axes)] if others else [])]
 
 
-def _derivative(node: Node, gradient: Node) -> tuple[Node | None, ...]:
-    if node.op == "sum":
+def _derivative(result: Node, gradient: Node) -> tuple[Node | None, ...]:
+    if result.op == "sum":
         return (gradient,)
-    if node.reduced:  # ties share the gradient evenly
-        chosen = where(equal(node.args[0], node), constant(1), 0)
-        return (gradient / reduce("sum", chosen, node.reduced) * chosen,)
-    derivative = PRIMITIVES[node.op].derivative
+    if result.reduced:  # ties share the gradient evenly
+        chosen = where(equal(result.args[0], result), constant(1), 0)
+        return (gradient / reduce("sum", chosen, result.reduced) * chosen,)
+    derivative = PRIMITIVES[result.op].derivative
     assert derivative
-    return derivative(gradient, node, *node.args)
+    return derivative(gradient, result, *result.args)
 
 
 def _differentiable_inputs(item: Node | Source) -> list[Node | Source]:

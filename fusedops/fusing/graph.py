@@ -229,8 +229,11 @@ class Rewriter:
                 self._copies[old] = self.node(substitute)
             elif old.source:
                 self._copies[old] = load(self.source(old.source), old.data[1])
+            elif args := tuple(map(self.node, old.args)):  # they may have lost axes that only steered a gradient
+                axes = frozenset().union(*(arg.axes for arg in args)) - old.reduced
+                self._copies[old] = node(old.op, args, old.data, old.kind, axes)
             else:
-                self._copies[old] = node(old.op, tuple(map(self.node, old.args)), old.data, old.kind, old.axes)
+                self._copies[old] = old
         return self._copies[old]
 
     def source(self, old: Source) -> Source:

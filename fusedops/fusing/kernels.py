@@ -137,7 +137,8 @@ class _Kernel:
         work = " + ".join(f"{volume} * {cost}" for volume, cost in costs.items())
         private = " + ".join(" * ".join([f"double(sizeof({each.element}))", *self._extents(each)]) for each in partials)
         axes = ", ".join(f"{{{loop.axis.size.cpp}, {self._unit(loop.axis)}}}" for loop in nest.loops)
-        self._choose_prefetches(nest)
+        if nest.loops:
+            self._choose_prefetches(nest)
         with lines.block(""):
             lines.add(f"const Grid grid({{{axes}}}, {work}, {private or 0});")
             self._declare(partials)

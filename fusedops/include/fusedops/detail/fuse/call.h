@@ -56,6 +56,12 @@ class Call {
     return static_cast<const E*>(converted(inputs_[index], kDType<E>).data_ptr());
   }
 
+  template <typename E>
+  bool has_nonzero(int index) {
+    const E* values = input<E>(index);
+    return std::any_of(values, values + inputs_[index].numel(), [](E value) { return value != 0; });
+  }
+
   // Null if it is not wanted.
   template <typename E>
   E* output(int index) {
