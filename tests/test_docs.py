@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import fusedops
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^(?P<skip><!-- not run: \S[^\n]*-->\s*)?^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.M | re.S)
 FILE_NAME = re.compile(r"(?://|#) ([\w/-]+\.\w+)\n")
@@ -44,3 +46,15 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
     targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.name.startswith("api_"))
+    listed = set(re.findall(r"^::: (\S+)", text, re.M))
+    public = {
+        f"{module.__name__}.{name}"
+        for module in (fusedops, fusedops.nn, fusedops.testing)
+        for name in module.__all__
+        if callable(getattr(module, name))
+    }
+    assert public - listed == set()
