@@ -45,11 +45,17 @@ def _power(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return by_base, g * where(equal(a, 0) & (b >= 0), 0, y * apply("log", a))
 
 
+def _angle(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    squares = a * a + b * b
+    scale = where(equal(squares, 0), 0, 1 / squares)
+    return g * b * scale, -g * a * scale
+
+
 def _maths(name: str, cost: int, derivative: Callable[..., tuple[Node | None, ...]]) -> Primitive:
     return Primitive(f"Maths<T>::{name}({{0}})", cost, derivative)
 
 
-def _by_lane(name: str, derivative: Callable[..., tuple[Node | None, ...]], arguments: str = "{0}") -> Primitive:
+def _by_lane(name: str, derivative: Callable[..., tuple[Node | None, ...]] | None, arguments: str = "{0}") -> Primitive:
     return Primitive(f"by_lane([](auto... x) {{{{ return std::{name}(x...); }}}}, {arguments})", 200, derivative)
 
 
@@ -104,8 +110,8 @@ PRIMITIVES = {
     "asinh": _by_lane("asinh", lambda g, y, x: (g / _sqrt(x * x + 1),)),
     "acosh": _by_lane("acosh", lambda g, y, x: (g / _sqrt(x * x - 1),)),
     "atanh": _by_lane("atanh", lambda g, y, x: (g / (1 - x * x),)),
-    "atan2": _by_lane("atan2", lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)), "{0}, {1}"),
-    "fmod": _by_lane("fmod", lambda g, y, a, b: (g, -g * apply("round", (a - y) / b)), "{0}, {1}"),
+    "atan2": _by_lane("atan2", _angle, "{0}, {1}"),
+    "fmod": _by_lane("fmod", None, "{0}, {1}"),
     # These are their first argument, and only steer the gradient: nowhere, to x as zeros or through a slope, or to
     # another value.
     "detach": Primitive("{0}", 0),

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from fusedops.fusing.arrays import Array, reading, stored, writes_of
 from fusedops.fusing.context import Unsupported, current
+from fusedops.fusing.functions.elementwise import add, cast, mul
+from fusedops.fusing.functions.factories import full_like
+from fusedops.fusing.functions.table import implements
 from fusedops.fusing.graph import Node, Recurrence, Source, Write, load, new_state, reachable
 from fusedops.fusing.sizes import ZERO, Axis, Index, Position, shape_text
 from fusedops.fusing.tracing import Traced, unwrap, wrap
@@ -103,6 +106,26 @@ def _traced(step: Step, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[An
     finals = [reading(state.last, each.dtype) for state, each in zip(states, updates, strict=True) if state.last]
     stacks = [_stacked(each, each.dim(dim, inserting=True), recurrence.time) for each in ys]
     return wrapped(carry, finals, "last"), wrapped(y, stacks, "y")
+
+
+def _running(function: Callable[[Array, Array], Array], start: int, input: Array, dim: int, dtype: Any = None) -> Array:
+    context = current()
+    if context.time:
+        raise Unsupported("a running sum or product is a scan, and fuse does not support a scan inside a scan's step")
+    input = cast(input, dtype or (input.dtype if input.kind == "real" else torch.int64))
+    place = input.dim(dim)
+    time = Axis(input.shape[place], 0)
+    row = _sliced(input, place, time)
+    state = new_state(Recurrence(time, False), stored(full_like(row, start)))
+    update = function(reading(state, row.dtype), row)
+    state.writes = writes_of(update, time)
+    context.written |= set(reachable([state]))
+    context.histories.append((time.size, *state.shape))
+    return _stacked(update, place, time)
+
+
+implements("cumsum")(functools.partial(_running, add, 0))
+implements("cumprod")(functools.partial(_running, mul, 1))
 
 
 def _sliced(x: Array, place: int, time: Axis) -> Array:

@@ -26,7 +26,7 @@ _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 _ADVICE = {
     "gather take index_select cross_entropy nll_loss embedding": "compare the index with arange, and sum "
     "torch.where(match, x, 0)",
-    "cumsum cumprod cummax logcumsumexp": "write it with fusedops.scan",
+    "cummax cummin logcumsumexp": "write it with fusedops.scan",
     "flatten unflatten": "declare the dimensions apart, and reshape outside the function",
     "rand randn rand_like randn_like randint dropout bernoulli": "draw the numbers outside, and pass them as an input",
     "item tolist numpy": "keep the value in a tensor",

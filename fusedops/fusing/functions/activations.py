@@ -12,6 +12,7 @@ from fusedops.fusing.functions.table import implements
 from fusedops.fusing.functions.views import chunk
 from fusedops.fusing.graph import Node, apply, constant, where
 
+_SIXTH = 0.1666666716337204  # torch takes float32's, in float64 too
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
 
@@ -53,7 +54,7 @@ def _hardsigmoid(x: Node) -> Node:
 @implements("F.hardsigmoid")
 def hardsigmoid(input: Array, inplace: bool = False) -> Array:
     _refuse_in_place(inplace)
-    return real(lambda x: apply("grafted", _hardsigmoid(x), where((x > -3) & (x < 3), x / 6, 0)), input)
+    return real(lambda x: apply("grafted", _hardsigmoid(x), where((x > -3) & (x < 3), x * _SIXTH, 0)), input)
 
 
 @implements("F.hardswish")

@@ -138,12 +138,18 @@ def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Arra
 def _floor_quotient(a: Node, b: Node) -> Node:
     if a.kind == "int":
         return apply("floor_divide", a, b)
-    return apply("round", where(equal(b, 0), a / b, (a - apply("detach", _remainder(a, b))) / b))
+    rest = apply("fmod", a, b)
+    quotient = apply("round", (a - rest) / b) - where(_crosses_zero(rest, b), constant(1), 0)
+    return apply("flat", where(equal(b, 0), a / b, quotient), a + b)
+
+
+def _crosses_zero(rest: Node, b: Node) -> Node:
+    return apply("ne", rest, 0) & apply("xor", rest < 0, b < 0)
 
 
 def _truncated_quotient(a: Node, b: Node) -> Node:
     if a.kind == "real":
-        return _truncated(a / b)
+        return apply("flat", _truncated(a / b), a + b)
     quotient = apply("floor_divide", a, b)
     return where((quotient < 0) & apply("ne", quotient * b, a), quotient + 1, quotient)
 
@@ -152,11 +158,13 @@ def _remainder(a: Node, b: Node) -> Node:
     if a.kind == "int":
         return a - apply("floor_divide", a, b) * b
     rest = apply("fmod", a, b)
-    return where(apply("ne", rest, 0) & apply("xor", rest < 0, b < 0), rest + b, rest)
+    return apply("grafted", where(_crosses_zero(rest, b), rest + b, rest), a + sloped(b, b, -_floor_quotient(a, b)))
 
 
 def _fmod(a: Node, b: Node) -> Node:
-    return apply("fmod", a, b) if a.kind == "real" else a - _truncated_quotient(a, b) * b
+    if a.kind == "int":
+        return a - _truncated_quotient(a, b) * b
+    return apply("grafted", apply("fmod", a, b), a + sloped(b, b, -_truncated_quotient(a, b)))
 
 
 @implements("pow __pow__")
@@ -258,7 +266,7 @@ implements("addcdiv")(lambda input, tensor1, tensor2, *, value=1: add(input, div
 def lerp(input: Array, end: Array, weight: Value) -> Array:
     def formula(a: Node, b: Node, w: Node) -> Node:
         value = where(apply("abs", w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w))
-        return apply("grafted", value, a * (1 - apply("detach", w)) + b * apply("detach", w) + sloped(w, w, b - a))
+        return apply("grafted", value, sloped(a, a, 1 - w) + sloped(b, b, w) + sloped(w, w, b - a))
 
     return real(formula, input, end, weight)
 

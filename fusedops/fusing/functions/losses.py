@@ -12,6 +12,8 @@ from fusedops.fusing.functions.views import broadcast_tensors, size, unsqueeze
 from fusedops.fusing.graph import Node, apply, equal, where
 from fusedops.fusing.primitives import sign
 
+_LEAST_VARIANCE = 9.999999960041972e-13  # torch's: 1e-12 in float32
+
 
 def _reduced(losses: Array, reduction: str, weight: Array | None = None) -> Array:
     if reduction not in ("none", "mean", "sum"):
@@ -71,6 +73,19 @@ def binary_cross_entropy_with_logits(
 
     losses = real(plain, input, target) if pos_weight is None else real(weighted, input, target, pos_weight)
     return _reduced(losses, reduction, weight)
+
+
+@implements("F.binary_cross_entropy")
+def binary_cross_entropy(input: Array, target: Array, weight: Any = None, *, reduction: str = "mean") -> Array:
+    """Outside [0, 1], where torch raises, it is NaN."""
+
+    def formula(x: Node, y: Node) -> Node:
+        log_yes, log_no = apply("log", x), apply("log1p", -x)
+        value = (y - 1) * apply("maximum", log_no, -100) - y * apply("maximum", log_yes, -100)
+        by_input = (x - y) / apply("maximum", (1 - x) * x, _LEAST_VARIANCE)
+        return _with_slopes(value, (x, by_input), (y, log_no - log_yes))
+
+    return _reduced(real(formula, input, target), reduction, weight)
 
 
 @implements("F.kl_div")

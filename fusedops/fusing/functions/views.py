@@ -13,13 +13,13 @@ from fusedops.fusing.numbers import Number, number_of, shape_of, size_of
 from fusedops.fusing.sizes import ONE, REST, ZERO, Size, fixed, shape_text
 
 
-def _listed(items: Sequence[Any]) -> list[Any]:
+def listed(items: Sequence[Any]) -> list[Any]:
     """torch takes f(1, 2) and f((1, 2)) alike."""
     return list(items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items)
 
 
 def sizes_of(items: Sequence[Any]) -> list[Size]:
-    sizes = list(map(size_of, _listed(items)))
+    sizes = list(map(size_of, listed(items)))
     for size in sizes:
         require(size, "a shape")
     return sizes
@@ -55,7 +55,7 @@ def unsqueeze(input: Array, dim: int) -> Array:
 @implements("squeeze")
 def squeeze(input: Array, dim: Any = None) -> Array:
     rank = len(input.shape)
-    dims = range(rank) if dim is None else list(map(input.dim, _listed([dim])))
+    dims = range(rank) if dim is None else list(map(input.dim, listed([dim])))
     if any(input.shape[each].terms for each in dims):
         raise Unsupported(
             f"whether squeeze changes {shape_text(input.shape)} depends on the sizes: name a dim of size 1"
@@ -78,7 +78,7 @@ def reversed_dims(input: Array) -> Array:
 
 @implements("permute")
 def permute(input: Array, *order: Any, dims: Any = None) -> Array:
-    places = list(map(input.dim, _listed(order or [dims])))
+    places = list(map(input.dim, listed(order or [dims])))
     if sorted(places) != list(range(rank(input))):
         raise Unsupported(f"permute must name each dimension of {shape_text(input.shape)} once")
     return rearranged(input, places)
@@ -94,7 +94,7 @@ def movedim(input: Array, source: int, destination: int) -> Array:
 
 @implements("expand broadcast_to")
 def expand(input: Array, *sizes: Any, size: Any = None) -> Array:
-    wanted = list(map(size_of, _listed(sizes or [size])))
+    wanted = list(map(size_of, listed(sizes or [size])))
     own = [ONE] * (len(wanted) - len(input.shape)) + list(input.shape)
     shape = tuple(mine if each == fixed(-1) else each for each, mine in zip(wanted, own, strict=False))
     if broadcast_shape([input.shape, shape]) != shape:
@@ -116,7 +116,7 @@ def broadcast_tensors(*tensors: Array) -> tuple[Array, ...]:
 @implements("reshape view")
 def reshape(input: Array, *sizes: Any, shape: Any = None) -> Array:
     """Only where it adds or drops dimensions of size 1."""
-    wanted = list(map(size_of, _listed(sizes or [shape])))
+    wanted = list(map(size_of, listed(sizes or [shape])))
     own = [dim for dim, each in enumerate(input.shape) if each != ONE]
     long = [each for each in wanted if each != ONE]
     pairs = list(zip(long, (input.shape[dim] for dim in own), strict=False))
