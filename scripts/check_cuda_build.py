@@ -103,8 +103,8 @@ def load_operator(name: str, backend: backends.Backend) -> None:
 
 
 def load_users_plugin(folder: Path, backend: backends.Backend) -> None:
-    """The one that `python -m fusedops new` writes."""
-    new.run(folder)
+    """The one that `python -m fusedops new --language cpp` writes."""
+    new.run(folder, "cpp")
     sources = [*folder.rglob("*.cpp"), *folder.rglob("*.cu")]
     ops = fusedops.load("swish", sources, extra_cflags=backend.cflags, extra_cuda_cflags=backend.cuda_cflags)
     if not any(kernel.device == "cuda" for kernel in ops.swish.meta.kernels):

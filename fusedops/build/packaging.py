@@ -3,13 +3,16 @@
 import copy
 import dataclasses
 import functools
+import importlib
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fusedops.build import cache, cuda, missing_return, toolchain
 from fusedops.build.backends import buildable_cpu_backends
+from fusedops.build.errors import BuildError
 from fusedops.build.prebuilt import SUFFIX
 from fusedops.build.progress import Progress
 from fusedops.build.recipe import PathLike, Recipe
@@ -44,6 +47,37 @@ def extension(
     recipe = user_recipe(library, sources, extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths)
     missing_return.check_sources(recipe)
     return extension_for(name, [for_backend(recipe, backend) for backend in buildable_cpu_backends()])
+
+
+def fused_extensions(*modules: str, root: PathLike = ".") -> list["Extension"]:
+    """Entries for `ext_modules` that put the kernels of `fusedops.fuse` ops into a wheel, which then needs no compiler.
+
+    Each op's library is built for every instruction set, and goes beside the op's module, where `fuse` looks for it.
+
+    Args:
+        modules: they are imported. Every op counts that this defines in them, or in a module of theirs.
+        root: the folder that they are imported from, such as `"src"`.
+
+    Raises:
+        BuildError: they define no op.
+    """
+    from fusedops.fusing import libraries  # which imports this package
+
+    sys.path.insert(0, os.path.abspath(root))
+    for name in modules:
+        importlib.import_module(name)
+    extensions = {}
+    for name, sources in libraries.sources.items():
+        if any(f"{name}.".startswith(f"{each}.") for each in modules):
+            for library, source in sources.items():
+                path = Path("build", "fused", f"{library}.cpp")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(source, encoding="utf-8")
+                target = f"{sys.modules[name].__package__}.{library}".lstrip(".")
+                extensions[target] = extension(target, [path], library=library, extra_cflags=libraries.FLAGS)
+    if not extensions:
+        raise BuildError(f"importing {', '.join(modules) or 'nothing'} defines no op with fusedops.fuse")
+    return list(extensions.values())
 
 
 def extension_for(name: str, recipes: list[Recipe]) -> "Extension":

@@ -18,9 +18,10 @@ def _parser() -> argparse.ArgumentParser:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    command = add("new", "write an installable op package, with CPU and CUDA kernels, a gradient and a test")
+    command = add("new", "write an installable op package, with its kernels, their gradients and a test")
     command.add_argument("folder", metavar="NAME", type=Path, help="the folder to make, which also names the op")
-    command.set_defaults(run=lambda options: new.run(options.folder))
+    command.add_argument("--language", choices=["python", "cpp"], default="python", help="of the op (default: python)")
+    command.set_defaults(run=lambda options: new.run(options.folder, options.language))
 
     command = add("inspect", "print the ops and signatures of a built library")
     command.add_argument("path", metavar="PATH", type=Path, help="a library, such as `ops.path`")

@@ -1,4 +1,4 @@
-"""`python -m fusedops new`: fills in the files of template/, where $name is the op's name."""
+"""`python -m fusedops new`: fills in template/shared and one language's folder, where $name is the op's name."""
 
 import shlex
 import sys
@@ -15,7 +15,7 @@ _TAKEN = {*sys.stdlib_module_names, "build", "dist", "filelock", "fusedops", "ni
 _TAKEN |= {"setup", "setuptools", "sympy", "tests", "torch"}
 
 
-def run(folder: Path) -> None:
+def run(folder: Path, language: str) -> None:
     name = folder.resolve().name
     check_library_name(name)
     check_name(name, "op", RESERVED_OPS)
@@ -26,8 +26,9 @@ def run(folder: Path) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists already, and is not an empty folder")
 
-    for source in sorted(TEMPLATE.rglob("*.in")):
-        target = folder / str(source.relative_to(TEMPLATE).with_suffix("")).replace("NAME", name)
+    for source in sorted([*TEMPLATE.glob("shared/**/*.in"), *TEMPLATE.glob(f"{language}/**/*.in")]):
+        within = Path(*source.relative_to(TEMPLATE).parts[1:])
+        target = folder / str(within.with_suffix("")).replace("NAME", name)
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(Template(source.read_text(encoding="utf-8")).substitute(name=name), encoding="utf-8")
         print(f"wrote {target}")

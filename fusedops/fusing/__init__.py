@@ -4,23 +4,24 @@ tracing, functions/, arrays, scanning   run the function on symbolic tensors, wh
 gradients, saving                       add the backward's graph, and choose what the forward keeps for it
 layout, tasks, schedule, memory         cut each graph into loops over blocks, and give those their buffers
 statements, kernels, plugin             write the C++
+libraries, on_cuda                      build it or find it in a wheel, and give a Map or a Scan its CUDA kernels
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from fusedops.fusing.compiler import compile_function
+from fusedops.fusing.libraries import library_of
+from fusedops.fusing.on_cuda import OnCuda
 from fusedops.fusing.scanning import scan
-from fusedops.loading import load_inline
 from fusedops.meta import OpMeta
+from fusedops.meta.describe import describe
 from fusedops.runtime.calling.operator import OpFunction
 
 __all__ = ["compile_function", "fuse", "scan"]
-
-# The loops are unrolled and vectorised already, and -O3 would only take longer.
-FLAGS = ("-O2",)
 
 
 def fuse(shapes: str) -> Callable[[Callable[..., Any]], OpFunction]:
@@ -35,10 +36,13 @@ def fuse(shapes: str) -> Callable[[Callable[..., Any]], OpFunction]:
 
     def decorate(function: Callable[..., Any]) -> OpFunction:
         compiled = compile_function(shapes, function)
-        meta = compiled.signature.meta
-        op: Any = load_inline(compiled.library, compiled.source, extra_cflags=FLAGS)._operators[meta.name]
-        op.set_formula(WidenedFunction(function, meta))
-        op.imported_as = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+        meta, module = compiled.signature.meta, getattr(function, "__module__", "")
+        op: Any = library_of(compiled.library, compiled.source, module)._operators[meta.name]
+        formula = OnCuda(op.meta, WidenedFunction(function, meta), compiled, module)
+        op.use_formula(formula)
+        op.imported_as = module, getattr(function, "__qualname__", "")
+        texts = inspect.getdoc(function), describe(meta), formula.description()
+        op.function.__func__.__doc__ = "\n\n".join(filter(None, texts))
         op.function.__func__.source = compiled.source
         return op.function
 
@@ -61,10 +65,14 @@ class WidenedFunction:
         shared = [x.dtype for x, (_, shares) in zip(tensors, self.inputs, strict=True) if shares]
         widened = [x.float() if x.dtype in (torch.float16, torch.bfloat16) else x for x in tensors]
         result = self.function(*widened, **arguments)
+        results = self.in_declared_dtypes(result if len(self.dtypes) > 1 else [result], shared)
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def in_declared_dtypes(self, outputs: Sequence[torch.Tensor], shared: list[torch.dtype]) -> list[torch.Tensor]:
         results = []
-        for each, dtype in zip(result if len(self.dtypes) > 1 else [result], self.dtypes, strict=True):
+        for each, dtype in zip(outputs, self.dtypes, strict=True):
             if dtype is None or dtype == "acc":
                 results.append(each.to(torch.promote_types(shared[0], torch.float32) if dtype else shared[0]))
             else:
                 results.append(each.to(getattr(torch, dtype)))
-        return tuple(results) if len(results) > 1 else results[0]
+        return results

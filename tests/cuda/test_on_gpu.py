@@ -142,6 +142,6 @@ def test_running_out_of_memory_is_torchs_own_error(case):
 
 
 def test_a_users_plugin(tmp_path):
-    new.run(tmp_path / "gpu_swish")
+    new.run(tmp_path / "gpu_swish", "cpp")
     ops = fusedops.load("gpu_swish", [*tmp_path.rglob("*.cpp"), *tmp_path.rglob("*.cu")])
     check_op(ops.gpu_swish, torch.randn(5, 7, device="cuda"), reference=torch.nn.functional.silu)

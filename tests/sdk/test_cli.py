@@ -17,7 +17,7 @@ from tests.sdk.libraries import finish, start_python
 @pytest.mark.slow
 def test_a_new_package_builds_a_wheel_that_passes_its_test_without_a_compiler(tmp_path, monkeypatch):
     project = tmp_path / "my projects" / "my_op"
-    assert main(["new", str(project)]) == 0
+    assert main(["new", "--language", "cpp", str(project)]) == 0
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     finish(start_python("-c", build, cwd=project))
 

@@ -51,7 +51,7 @@ def test_a_cached_library_that_cannot_link_is_a_build_error(foreign_wheel, tmp_p
 
 
 def test_a_new_package_falls_back_on_its_sources(ops, tmp_path):
-    assert main(["new", str(tmp_path / "my_op")]) == 0
+    assert main(["new", "--language", "cpp", str(tmp_path / "my_op")]) == 0
     package = tmp_path / "my_op" / "my_op"
     (package / "_C.abi3.so").write_bytes(unlinkable(ops.path))
     script = (

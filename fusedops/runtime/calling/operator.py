@@ -104,9 +104,12 @@ class LoadedOperator:
 
     def set_formula(self, function: F) -> F:
         """Give the op its forward in plain torch ops, with the op's parameter names. Works as a decorator."""
-        self.kernel.formula = Formula(self.meta, function)
-        self._revise()
+        self.use_formula(Formula(self.meta, function))
         return function
+
+    def use_formula(self, formula: Formula) -> None:
+        self.kernel.formula = formula
+        self._revise()
 
     def set_infer(self, function: F) -> F:
         """Give the op a function from its arguments to empty outputs, for tracing. Works as a decorator."""
