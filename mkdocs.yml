@@ -9,6 +9,7 @@ nav:
       - install.md
       - patch.md
       - tutorial.md
+      - Operators in Python: fuse.md
   - Speeding up models:
       - recognition.md
       - layers.md
