@@ -75,7 +75,7 @@ class Schedule:
         """The loads and computed nodes under it, each with the axes that a large node in between reduces."""
         found: defaultdict[Node, frozenset[Axis]] = defaultdict(frozenset)
         for leaf in task.leaves.values():
-            if leaf.source or leaf in task.tiles or self._layout.is_small(leaf):
+            if leaf in task.tiles or not self._tasks.is_tiled(leaf):
                 found[leaf] |= frozenset()
                 continue
             if leaf not in self._cones:
@@ -247,8 +247,7 @@ class Schedule:
         return items + self._statements(pending)
 
     def _untiled(self, task: Task) -> list[Node]:
-        leaves = task.leaves.values()
-        return [leaf for leaf in leaves if not (leaf.source or leaf in task.tiles or self._layout.is_small(leaf))]
+        return [leaf for leaf in task.leaves.values() if leaf not in task.tiles and self._tasks.is_tiled(leaf)]
 
     def _with_tiles(self, tasks: list[Task]) -> list[Task]:
         """Adds a task for each large node of which the loops so far leave only a tile."""
@@ -279,6 +278,7 @@ class Schedule:
         if large:
             task, leaf = max(large, key=lambda pair: len(pair[1].axes))
             axes = leaf.axes.difference(task.window)
+            axes = axes.intersection(*(each.axes for _, each in large)) or axes
         elif is_top:
             spaces = (task.space for task in tasks if task.method != "whole")
             axes = max(spaces, key=len, default=frozenset())

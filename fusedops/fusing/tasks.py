@@ -59,6 +59,19 @@ class Tasks:
         self._uses.update(self._roots())
         self._writes = {source: self._with_products_apart(source) for source in self.written}
         self._kept = self._choose_kept(reachable(self._roots(), _arguments))
+        # In a chain of products, each tile of the next would compute whole rows of the last again. So those are held.
+        self._held = {
+            leaf
+            for each in self._kept
+            if each.reduced and not layout.is_small(each)
+            for pair in self.computing(each).leaves.items()
+            for leaf in pair
+            if each.reduced & leaf.axes and each.axes - leaf.axes
+        }
+
+    def is_tiled(self, leaf: Node) -> bool:
+        """Whether it is computed a tile at a time, in each loop that reads it."""
+        return not (leaf.source or leaf in self._held or self.layout.is_small(leaf))
 
     def dim_order(self, source: Source) -> list[int]:
         """As it lies in memory, without dimensions of size 1."""
