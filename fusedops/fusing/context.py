@@ -1,10 +1,18 @@
 """What a trace learns beside its graph, and how it refuses."""
 
+import functools
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+
+import torch
 
 from fusedops.fusing.graph import Node, Source
 from fusedops.fusing.sizes import Axis, Size
+
+_PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
+_STANDARD_LIBRARY = Path(functools.__file__).parent
 
 
 class Unsupported(BaseException):
@@ -34,6 +42,11 @@ def current() -> Context:
     if (context := active.get()) is None:
         raise RuntimeError("this tensor or size was made while fuse traced a function, and has no value outside it")
     return context
+
+
+def is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not file.startswith(_PACKAGES) and Path(file).parent != _STANDARD_LIBRARY
 
 
 def require(size: Size, reason: str) -> None:

@@ -2,10 +2,13 @@
 
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from fusedops.build import backends, cache
 from fusedops.build.prebuilt import SUFFIX
-from fusedops.loading import load_inline, load_library
+from fusedops.build.user_recipe import for_backend, user_recipe
+from fusedops.loading import load_library
 from fusedops.runtime.calling.operator import OpLibrary
 
 # The loops are unrolled and vectorised already, and -O3 would only take longer.
@@ -23,7 +26,16 @@ def prebuilt(name: str, module: str) -> OpLibrary | None:
     return None
 
 
+def _built(name: str, source: str) -> OpLibrary:
+    """As load_inline, but the toolkit's parts are known, and a first build compiles them beside the source."""
+    recipe = user_recipe(name, cache.store_source(name, ".cpp", source), FLAGS, None, None, None)
+    parts = ("fuse", "micro_kernel", "pack", "threads", *["fuse_gemm", "gemm"] * ("multiply_whole(" in source))
+    return load_library(
+        cache.build(replace(for_backend(recipe, backends.default_backend("cpu")), expected_parts=parts))
+    )
+
+
 def library_of(name: str, source: str, module: str) -> OpLibrary:
-    library = prebuilt(name, module) or load_inline(name, source, extra_cflags=FLAGS)
+    library = prebuilt(name, module) or _built(name, source)
     sources.setdefault(module, {})[name] = source
     return library

@@ -1,12 +1,13 @@
 """Sizes and attributes as the traced function sees them: numbers that are known only at a call."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from fusedops.fusing.context import Unsupported, current
+from fusedops.fusing.context import Unsupported, current, is_users
 from fusedops.fusing.graph import Kind, Node, apply, constant, node
 from fusedops.fusing.sizes import REST, Size, fixed, named
 
@@ -19,6 +20,11 @@ class Number(torch.SymInt):
 
     def __repr__(self) -> str:
         return self.text if self.size is None else str(self.size)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The user's isinstance(eps, float) must hold, as it does when the function really runs."""
+        return {"real": float, "int": int, "bool": bool}[self.kind] if is_users(sys._getframe(1)) else Number
 
     __hash__ = None  # type: ignore[assignment]
 

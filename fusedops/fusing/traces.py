@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from fusedops.fusing.arrays import kind_of_dtype, reading, writes_of
-from fusedops.fusing.context import Context, Unsupported
+from fusedops.fusing.context import Context, Unsupported, is_users
 from fusedops.fusing.graph import Source, reachable
 from fusedops.fusing.numbers import Number
 from fusedops.fusing.signature import Signature
 from fusedops.fusing.sizes import named, shape_text
-from fusedops.fusing.tracing import is_users, tracing, unwrap, wrap
+from fusedops.fusing.tracing import tracing, unwrap, wrap
 from fusedops.meta import DeclarationError, Slot
 
 

@@ -1,11 +1,9 @@
 """Runs the user's function on tensors that have only a shape, and answers each of its calls of torch from a table."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -13,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from fusedops.fusing.arrays import Array
-from fusedops.fusing.context import Context, Unsupported, active, current
+from fusedops.fusing.context import Context, Unsupported, active, current, is_users
 from fusedops.fusing.functions import FUNCTIONS, METHODS, elementwise, views
 from fusedops.fusing.numbers import Shape, shape_of
 from fusedops.fusing.sizes import shape_text
@@ -21,7 +19,6 @@ from fusedops.fusing.sizes import shape_text
 # A loop of fixed length is unrolled. Real operators make under 200 calls, and 2,000 take minutes to compile.
 MAX_CALLS = 2000
 
-_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent, functools.__file__))
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 _ADVICE = {
     "gather take index_select cross_entropy nll_loss embedding": "compare the index with arange, and sum "
@@ -31,11 +28,6 @@ _ADVICE = {
     "rand randn rand_like randn_like randint dropout bernoulli": "draw the numbers outside, and pass them as an input",
     "item tolist numpy": "keep the value in a tensor",
 }
-
-
-def is_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return not file.startswith(_LIBRARIES[:2]) and Path(file).parent != Path(_LIBRARIES[2])
 
 
 def _refuse(name: str) -> NoReturn:
