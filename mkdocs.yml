@@ -9,7 +9,6 @@ nav:
       - install.md
       - patch.md
       - tutorial.md
-      - Operators in Python: fuse.md
   - Speeding up models:
       - recognition.md
       - layers.md
@@ -18,6 +17,7 @@ nav:
       - cuda.md
       - performance.md
   - Writing operators:
+      - fuse.md
       - elementwise.md
       - declarations.md
       - formulas.md

@@ -25,11 +25,20 @@ __all__ = ["compile_function", "fuse", "scan"]
 
 
 def fuse(shapes: str) -> Callable[[Callable[..., Any]], OpFunction]:
-    """Compile a function of plain torch code into an op with fused kernels for itself and its gradients.
+    """A decorator that compiles a function of plain torch code into an op, with kernels for itself and its gradients.
 
-    `shapes` declares the tensors, as in "x: [..., D], weight: [D] -> [..., D]". Keyword-only parameters that are
-    annotated as float, int or bool become attributes. The op is built at once, or taken from the cache, and its C++ is
-    `op.source`. Raises DeclarationError, with the function's line, for whatever cannot be compiled.
+    The function is traced once, with symbols for its sizes, so one build serves every size and stride. The op is built
+    when it is defined, or taken from the cache. Its C++ is `op.source`. The function's keyword-only parameters that are
+    annotated as `float`, `int` or `bool` become the op's attributes.
+
+    Args:
+        shapes: declares the tensor parameters and the results, as in `"x: [..., D], weight: [D] -> [..., D]"`. A name
+            is a size that is equal wherever it stands, and `...` is any number of dimensions. A dtype may come before
+            a shape: `"labels: int64[N]"`.
+
+    Raises:
+        DeclarationError: the function uses something that cannot be compiled, or a result contradicts its declared
+            shape. The error gives the function's line.
     """
     if not isinstance(shapes, str):
         raise TypeError('fuse takes the shapes first, as in @fusedops.fuse("x: [N, D] -> [N]")')
