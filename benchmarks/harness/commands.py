@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from benchmarks.harness import chart, report, sweep
-from benchmarks.harness.floor import best_gemm_rate
+from benchmarks.harness.floor import best_gemm
 from benchmarks.harness.measure import DisagreementError, Result, measure
 from benchmarks.harness.peers import ONNX_RUNTIME
 from benchmarks.harness.workload import EAGER, Workload
@@ -47,9 +47,9 @@ def _race(options: Namespace) -> Iterator[Result]:
         raise SystemExit(f"No workload matches. There are: {', '.join(workload.name for workload in workloads)}")
     for workload in picked:
         for variant, threads in _variants(workload, options):
-            result = measure(variant, threads=threads, rounds=options.rounds, turn=RACE_TURN, memory=True)
-            if options.peers is None or "floor" in options.peers:
-                result.rate = best_gemm_rate(torch.device(variant.device), variant.dtype, threads)
+            wants_floor = options.rounds and (options.peers is None or "floor" in options.peers)
+            gemm = best_gemm(torch.device(variant.device), variant.dtype, threads) if wants_floor else None
+            result = measure(variant, threads=threads, rounds=options.rounds, turn=RACE_TURN, memory=True, gemm=gemm)
             print(report.table(result) if options.rounds else f"{report.title(result)}: agrees", flush=True)
             yield result
 

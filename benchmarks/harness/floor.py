@@ -1,7 +1,9 @@
 """The machine's large-GEMM rate, from which a workload's least possible time follows."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,8 +20,17 @@ class GemmRate:
     source: str
 
 
+@dataclass(frozen=True)
+class Gemm:
+    """It takes turns with each workload, since a shared machine's rate changes from one minute to the next."""
+
+    run: Callable[[], Any]
+    flops: int
+    source: str
+
+
 @functools.cache
-def best_gemm_rate(device: torch.device, dtype: torch.dtype, threads: int) -> GemmRate:
+def best_gemm(device: torch.device, dtype: torch.dtype, threads: int) -> Gemm:
     """The faster of torch's product and ours. Ours is a feed-forward with nothing but a relu between two products."""
     torch.set_num_threads(threads)
     size = GEMM_SIZE[device.type]
@@ -35,4 +46,4 @@ def best_gemm_rate(device: torch.device, dtype: torch.dtype, threads: int) -> Ge
         function()
     seconds = race(functions, device=device, rounds=3, turn=0.1, label="floor")
     source = min(seconds, key=seconds.__getitem__)
-    return GemmRate(2 * 2 * size**3 / seconds[source], source)
+    return Gemm(functions[source], 2 * 2 * size**3, source)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from benchmarks.harness.floor import GemmRate
+from benchmarks.harness.floor import Gemm, GemmRate
 from benchmarks.harness.memory import peak_bytes, saved_bytes
 from benchmarks.harness.peers import COMPILED, ONNX_RUNTIME, contenders
 from benchmarks.harness.workload import EAGER, FASTEST, FUSED, Problem, Setting, Workload
@@ -89,7 +89,9 @@ def _check_agreement(workload: Workload, steps: Mapping[str, Step]) -> None:
                 raise DisagreementError(f"{workload.name}: {name}'s {what} is {distance:.1e} away from eager's")
 
 
-def measure(workload: Workload, *, threads: int, rounds: int, turn: float, memory: bool) -> Result:
+def measure(
+    workload: Workload, *, threads: int, rounds: int, turn: float, memory: bool, gemm: Gemm | None = None
+) -> Result:
     """With `rounds=0`, only builds, compiles and checks."""
     torch.set_num_threads(threads)
     device = torch.device(workload.device)
@@ -109,7 +111,10 @@ def measure(workload: Workload, *, threads: int, rounds: int, turn: float, memor
         for step in steps.values():
             step()
 
-        result = Result(workload, threads, race(steps, device=device, rounds=rounds, turn=turn, label=workload.name))
+        racers = steps | ({gemm.source: gemm.run} if gemm else {})
+        result = Result(workload, threads, race(racers, device=device, rounds=rounds, turn=turn, label=workload.name))
+        if gemm:
+            result.rate = GemmRate(gemm.flops / result.seconds.pop(gemm.source), gemm.source)
         if rounds and result.loses_to_eager():  # a loss is rare enough to deserve a second look
             again = race(steps, device=device, rounds=rounds, turn=2 * turn, label=workload.name)
             result.seconds = {name: min(seconds, again[name]) for name, seconds in result.seconds.items()}
