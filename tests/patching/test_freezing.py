@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +12,9 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fusedops
+from fusedops.ops import _builtin
 from fusedops.ops.packed.weight import FrozenWeight
+from fusedops.policy import devices
 
 pytestmark = pytest.mark.filterwarnings("error:fusedops")
 WEIGHTS = pytest.mark.parametrize("weights", [None, "int8"])
@@ -200,33 +200,43 @@ def test_threads_share_a_model():
 
 
 def test_compiled():
-    weights = "int8"
-    (model, stock), tokens = frozen_and_stock(MODELS["llama"](), weights), torch.randint(3, 100, (2, 5))
+    model = nn.Sequential(nn.Embedding(50, 32), fusedops.nn.GatedFeedForward(32, 48), nn.Linear(32, 50))
+    model[2].weight = model[0].weight
+    (model, stock), tokens = frozen_and_stock(model, "int8"), torch.randint(50, (2, 5))
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.no_grad():
-        assert_near(compiled(tokens, use_cache=False).logits, stock(tokens).logits, weights)
+        assert_near(compiled(tokens), stock(tokens), "int8")
         for each in (model.to("cpu"), stock):
-            each.lm_head.weight.mul_(-2)
-        assert_near(compiled(tokens, use_cache=False).logits, stock(tokens).logits, weights)
+            each[2].weight.mul_(-2)
+        assert_near(compiled(tokens), stock(tokens), "int8")
         fusedops.unpatch(model)
-        assert_near(compiled(tokens, use_cache=False).logits, stock(tokens).logits)
+        assert_near(compiled(tokens), stock(tokens))
 
 
-def test_no_request_builds_a_kernel():
-    program = """
-import torch, transformers, fusedops
-from fusedops.ops import _builtin
-config = dict(vocab_size=100, hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_attention_heads=4)
-models = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)), torch.nn.GRU(8, 4)
-for model in models:
-    fusedops.freeze(model.eval())
-_builtin.library_path = None
-with torch.inference_mode():
-    models[0](tokens := torch.ones(2, 300, dtype=torch.long), labels=tokens)
-    models[1](torch.ones(9, 2, 8))
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+class Tagger(nn.Module):
+    """Its calls reach attention, the loss, a norm, and layers that stay dense."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.narrow, self.last = nn.Linear(16, 16), nn.GRU(16, 4), nn.Linear(4, 9)
+
+    def forward(self, x):
+        x = F.rms_norm(self.first(x), (16,))
+        logits = self.last(self.narrow(F.scaled_dot_product_attention(x, x, x))[0])
+        return F.cross_entropy(logits[0], logits[0].argmax(1))
+
+
+def test_no_request_builds_a_kernel(monkeypatch):
+    for library in _builtin._builtins.values():
+        library.unbind("cpu")
+    monkeypatch.setattr(devices, "_failures", {})
+    fusedops.freeze(model := Tagger().eval())
+    monkeypatch.setattr(_builtin, "library_path", lambda name, backend: pytest.fail(f"{name} was not built"))
+    with torch.inference_mode():
+        model(torch.randn(2, 40, 16))
+    report = fusedops.patch(model)
+    assert report.calls[""] == "RMS norm, attention, cross-entropy, linear" and "narrow" in report.fused
 
 
 def test_layers_that_stay_dense_get_a_reason():
