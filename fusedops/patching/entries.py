@@ -87,7 +87,7 @@ def _make_entry(cls: Any, name: str) -> Any:
         if patch is None or not patch.is_on:
             return method(*bound, *args, **kwargs)
         if not is_compiled and not dynamo_frame_hook():
-            if patch.role == scope.LINEAR and len(args) == 1 and not kwargs:
+            if patch.role == scope.LINEAR and len(args) == 1 and not (kwargs or patch.displaced):
                 if (out := scope.frozen_linear(module, method, args[0])) is not None:
                     return out
             elif patch.witnesses:

@@ -3,6 +3,8 @@
 Pickles name `_unpack_state`.
 """
 
+import ctypes
+import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,6 +35,9 @@ _OPERATORS_IF_DENSE: dict[Any, str] = {
     GateAttention: "gate_attention",
 }
 
+_LIBC = ctypes.CDLL(None)
+_MADV_PAGEOUT = 21
+
 # The copies in the state dicts that are being made or are still held, by the ids of the dict and of the packed bytes.
 _copies: "weakref.WeakValueDictionary[tuple[int, int], Tensor]" = weakref.WeakValueDictionary()
 
@@ -51,6 +56,8 @@ def pack_weights(model: nn.Module, format: str | None) -> dict[str, str]:
         else:
             for weight in weights:
                 _pack(path, weight, format or FORMATS[weight.dtype], is_out_by_in)
+    if hasattr(_LIBC, "malloc_trim"):  # glibc would keep much of the freed memory
+        _LIBC.malloc_trim(ctypes.c_size_t(0))
     return reasons
 
 
@@ -62,7 +69,15 @@ def _pack(path: str, weight: Tensor, format: str, is_out_by_in: bool) -> None:
             packed = pack(weight.dense() if type(weight) is FrozenWeight else weight, format, is_out_by_in)
     except ValueError as error:
         raise ValueError(f"freeze: `{path or 'the model'}` cannot be packed: {error}") from None
+    if not is_frozen(weight) and weight.is_contiguous() and not weight.untyped_storage().resizable():
+        _page_out(weight.data_ptr(), weight.nbytes)
     become(weight, packed)
+
+
+def _page_out(address: int, size: int) -> None:
+    """A checkpoint stays mapped while any of its tensors lives. This frees the pages, and keeps what they hold."""
+    skipped = address % mmap.PAGESIZE
+    _LIBC.madvise(ctypes.c_void_p(address - skipped), ctypes.c_size_t(size + skipped), _MADV_PAGEOUT)
 
 
 def _matrices(module: Any) -> list[Tensor]:
@@ -94,7 +109,7 @@ def _obstacle(module: nn.Module, weight: Tensor, is_out_by_in: bool, shared: set
     outputs, inputs = weight.shape if is_out_by_in else weight.shape[::-1]
     if outputs < PANEL_OUTPUTS or inputs < (1 if isinstance(module, nn.RNNBase) else PANEL_OUTPUTS):
         return f"its weight is narrower than {PANEL_OUTPUTS}"
-    return None
+    return device_obstacle(None, weight, weight.dtype, patched=True, load=False)
 
 
 def _sharing_memory(model: nn.Module) -> set[int]:
@@ -144,6 +159,8 @@ def unpack_weights(module: nn.Module) -> None:
 
 def build_kernels(model: nn.Module) -> None:
     """One that cannot be built is left to torch, as under `patch`."""
+    if not any(parameter.is_cpu for parameter in model.parameters()):
+        return
     for operator in dict.fromkeys(name for module in model.modules() for name in _operators(module)):
         device_obstacle(operator, torch.empty(0, device="cpu"), torch.float32, patched=True, load=True)
 

@@ -91,7 +91,12 @@ def pass_on_in_graph(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if patch.role == LINEAR and len(args) == 1 and not kwargs and _is_only_a_call_of_linear(method):
+    if (
+        patch.role == LINEAR
+        and len(args) == 1
+        and not (kwargs or patch.displaced)
+        and _is_only_a_call_of_linear(method)
+    ):
         return calls.linear_or_torchs(module, args[0], module.weight, module.bias)
     outer, has_other_modes = None, False
     for index in range(count_function_modes()):
@@ -126,6 +131,8 @@ def frozen_linear(module: Any, method: Any, x: Any) -> Tensor | None:
     parameters = module._parameters
     weight, bias = parameters.get("weight"), parameters.get("bias")
     if type(weight) is not FrozenWeight or "bias" not in parameters or is_intercepted():
+        return None
+    if "weight" in module.__dict__ or "bias" in module.__dict__:  # which hide the parameters
         return None
     is_linear = type(module) is nn.Linear
     if is_linear:

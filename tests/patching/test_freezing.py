@@ -251,6 +251,15 @@ def test_layers_that_stay_dense_get_a_reason():
     assert "1 modules, in int8" in repr(report)
 
 
+@pytest.mark.parametrize("prepare", [fusedops.patch, fusedops.freeze])
+def test_a_linear_layer_that_was_given_the_forward_of_another(prepare):
+    layer, other, x = nn.Linear(64, 64), nn.Linear(64, 64), torch.randn(2, 64)
+    layer.forward = other.forward
+    prepare(layer)
+    with torch.no_grad():
+        assert_near(layer(x), other(x))
+
+
 def test_wrong_arguments():
     with pytest.raises(TypeError, match="freeze: model must be"):
         fusedops.freeze(F.linear)
