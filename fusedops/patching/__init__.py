@@ -72,11 +72,9 @@ def freeze(model: nn.Module, weights: str | None = None) -> PatchReport:
     _check_module("freeze", model)
     if not (weights is None or (isinstance(weights, str) and weights == INT8)):
         raise ValueError(f"freeze: weights must be None or {INT8!r}, got {weights!r}")
-    try:
-        reasons = freezing.pack_weights(model, weights)
-    finally:  # if one weight is refused, those before it are frozen
-        report = patch(model)
-        freezing.watch_owners(model)
+    reasons = freezing.pack_weights(model, weights)
+    report = patch(model)
+    freezing.watch_owners(model)
     freezing.build_kernels(model)
     report.notes.update({path: f"stays dense, because {reason}" for path, reason in reasons.items()})
     return report

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fusedops._torch import has_address, storage_identity
 from fusedops.nn import FeedForward, GateAttention, GatedFeedForward
-from fusedops.ops.packed.weight import FORMATS, PANEL_OUTPUTS, FrozenWeight, become, pack
+from fusedops.ops.packed.weight import FORMATS, INT8, PANEL_OUTPUTS, FrozenWeight, become, pack
 from fusedops.patching import entries
 from fusedops.patching.blocks import ProvedBlock
 from fusedops.patching.registering import registration_of
@@ -44,7 +44,7 @@ _copies: "weakref.WeakValueDictionary[tuple[int, int], Tensor]" = weakref.WeakVa
 
 def pack_weights(model: nn.Module, format: str | None) -> dict[str, str]:
     """Returns why each weight that stays dense does, by the path of its module."""
-    shared, reasons = _sharing_memory(model), {}
+    shared, reasons, chosen = _sharing_memory(model), {}, []
     kept = {each for module in model.modules() if _reads_dense_weights(module) for each in module.modules()}
     for path, module in model.named_modules():
         weights, is_out_by_in = _matrices(module), definer(module) != CONV1D
@@ -54,21 +54,21 @@ def pack_weights(model: nn.Module, format: str | None) -> dict[str, str]:
         elif obstacle := next(filter(None, obstacles), None):
             reasons[path] = obstacle
         else:
-            for weight in weights:
-                _pack(path, weight, format or FORMATS[weight.dtype], is_out_by_in)
+            if format == INT8 and not all(end.isfinite() for weight in weights for end in weight.detach().aminmax()):
+                raise ValueError(f"freeze: int8 cannot hold the infinity or NaN in `{path or 'the model'}`")
+            chosen += [(weight, is_out_by_in) for weight in weights]
+    for weight, is_out_by_in in chosen:
+        _pack(weight, format or FORMATS[weight.dtype], is_out_by_in)
     if hasattr(_LIBC, "malloc_trim"):  # glibc would keep much of the freed memory
         _LIBC.malloc_trim(ctypes.c_size_t(0))
     return reasons
 
 
-def _pack(path: str, weight: Tensor, format: str, is_out_by_in: bool) -> None:
+def _pack(weight: Tensor, format: str, is_out_by_in: bool) -> None:
     if type(weight) is FrozenWeight and weight._packing.format == format:
         return
-    try:
-        with torch.inference_mode(False):
-            packed = pack(weight.dense() if type(weight) is FrozenWeight else weight, format, is_out_by_in)
-    except ValueError as error:
-        raise ValueError(f"freeze: `{path or 'the model'}` cannot be packed: {error}") from None
+    with torch.inference_mode(False):
+        packed = pack(weight.dense() if type(weight) is FrozenWeight else weight, format, is_out_by_in)
     if not is_frozen(weight) and weight.is_contiguous() and not weight.untyped_storage().resizable():
         _page_out(weight.data_ptr(), weight.nbytes)
     become(weight, packed)

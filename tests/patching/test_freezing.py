@@ -267,6 +267,6 @@ def test_wrong_arguments():
         fusedops.freeze(nn.Linear(16, 16), "int4")
     model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
     model[1].weight.data[0, 0] = torch.inf
-    with pytest.raises(ValueError, match=r"`1` cannot be packed: .*infinity"):
+    with pytest.raises(ValueError, match="infinity or NaN in `1`"):
         fusedops.freeze(model, "int8")
-    assert {type(value) for value in model.state_dict().values()} == {torch.Tensor}
+    assert type(model[0].weight) is nn.Parameter

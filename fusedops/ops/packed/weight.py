@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedops import _torch
-from fusedops._torch import TensorBase, tree_leaves, tree_map_only
+from fusedops._torch import tree_leaves, tree_map_only
 from fusedops.ops._plain_tensors import is_plain
 from fusedops.ops.packed import ops
 
@@ -58,10 +58,15 @@ class FrozenWeight(Tensor):
 
     __torch_function__ = _torch.no_torch_function
 
-    def __new__(cls, bytes: Tensor, packing: Packing, shape: Any, strides: Any, offset: int, dtype: Any) -> Any:
+    def __new__(
+        cls, bytes: Tensor, packing: Packing, shape: Any, strides: Any, offset: int, dtype: Any, lent: Any = None
+    ) -> Any:
         self: Any = _torch.make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=bytes.device)
         self._bytes, self._packing = bytes, packing
-        _torch.forbid_memory_access(self, _NO_MEMORY)
+        if lent is None:
+            _torch.forbid_memory_access(self, _NO_MEMORY)
+        else:
+            _torch.lend_storage(self, lent)
         whole = range(packing.outputs)
         self._whole = next((order for order in (True, False) if self._outputs(order) == whole), None)
         return self
@@ -79,9 +84,9 @@ class FrozenWeight(Tensor):
     def _geometry(self) -> tuple[Any, ...]:
         return tuple(self.shape), self.stride(), self.storage_offset(), self.dtype
 
-    def _viewed(self, *geometry: Any) -> "FrozenWeight":
+    def _viewed(self, *arguments: Any) -> "FrozenWeight":
         with torch.inference_mode(self.is_inference()):  # as for torch's own views
-            return FrozenWeight(self._bytes, self._packing, *geometry)
+            return FrozenWeight(self._bytes, self._packing, *arguments)
 
     def _unpack(self) -> Tensor:
         """The whole weight, flat."""
@@ -121,10 +126,8 @@ class FrozenWeight(Tensor):
     @property
     def data(self) -> Tensor:
         """torch does not tell us of `plain.data = frozen.data`, and takes the storage. So that holds a copy."""
-        view: Tensor = TensorBase.data.__get__(self)
-        if _torch.has_address(self._bytes) and not _torch.has_dispatch_modes():
-            _torch.lend_storage(view, self.dense())
-        return view
+        is_real = _torch.has_address(self._bytes) and not _torch.has_dispatch_modes()
+        return self._viewed(*self._geometry(), self.dense()) if is_real else self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
