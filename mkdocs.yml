@@ -10,6 +10,7 @@ nav:
       - patch.md
       - tutorial.md
   - Speeding up models:
+      - serving.md
       - recognition.md
       - layers.md
       - numerics.md
