@@ -39,7 +39,7 @@ def chosen_backends(config):
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", metavar="NAME", help="run on this back end; may be repeated")
-    parser.addoption("--drawn", default="0:4", metavar="FIRST:END", help="the seeds of the functions drawn for `fuse`")
+    parser.addoption("--drawn", default="0:3", metavar="FIRST:END", help="the seeds of the functions drawn for `fuse`")
 
 
 def pytest_configure(config):

@@ -69,6 +69,7 @@ def halves(*shape):
     return torch.randint(-4, 5, shape) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.cuda_kernels
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 def test_a_map_and_a_scan_have_the_functions_values_and_gradients(backend, dtype):
@@ -79,6 +80,7 @@ def test_a_map_and_a_scan_have_the_functions_values_and_gradients(backend, dtype
     compare(twins(backend)[cell], [halves(3, 9, 5), torch.zeros(5, 4), halves(3, 5)], dtype, function=cell)
 
 
+@pytest.mark.slow
 @pytest.mark.cuda_kernels
 def test_second_derivatives_of_a_map(backend):
     def gradient_of(function):

@@ -27,11 +27,11 @@ def scaled_by(factor):
 def template(double, new, call, *, int: int = 2, NULL: float = 0.5, operator: bool = False):
     '''*/ #error "a docstring" \\\\'''
     total = factor * double * NULL + int * new
-    return (total if operator else -total), call + 2**53
+    return (total if operator else -total), call + 2**53, new.abs().sqrt()
 """
     namespace = {"factor": factor}
     exec(text, namespace)
-    shapes = "double: [..., EOF], new: [EOF], call: int64[linux] -> auto: [..., EOF], void: int64[linux]"
+    shapes = "double: [..., EOF], new: [EOF], call: int64[linux] -> auto: [..., EOF], void: int64[linux], this: [EOF]"
     return fusedops.fuse(shapes)(namespace["template"])
 
 
@@ -67,6 +67,12 @@ def test_redefining_gives_the_new_maths_in_compiled_code_too():
         torch.testing.assert_close(out, -0.5 * factor * inputs[0])
         torch.testing.assert_close(torch.autograd.grad(out.sum(), inputs[0])[0], torch.full((2, 3), -0.5 * factor))
     torch.testing.assert_close(ops[1](*inputs)[0], -2.5 * inputs[0])
+
+
+def test_an_unused_output_keeps_its_infinite_slope_to_itself():
+    x, zeros, counts = scaled_inputs()
+    scaled_by(3)(x, zeros.requires_grad_(), counts)[0].sum().backward()
+    assert zeros.grad.tolist() == [-4, -4, -4]
 
 
 def test_a_second_definition_starts_no_compiler(monkeypatch):

@@ -32,8 +32,6 @@ def _softshrink(x: Node, limit: Node) -> Node:
 implements("logit special.logit")(lambda input, eps=None: real(_logit, input, *[eps] * (eps is not None)))
 implements("F.softshrink")(lambda input, lambd=0.5: real(_softshrink, input, lambd))
 implements("hardshrink")(lambda input, lambd=0.5: real(lambda x, at: where(apply("abs", x) <= at, 0, x), input, lambd))
-implements("fmax")(lambda input, other: numeric(lambda a, b: where((a >= b) | is_nan(b), a, b), input, other))
-implements("fmin")(lambda input, other: numeric(lambda a, b: where((a <= b) | is_nan(b), a, b), input, other))
 implements("deg2rad")(lambda input: mul(input, math.pi / 180))
 implements("rad2deg")(lambda input: mul(input, 180 / math.pi))
 implements("isposinf")(lambda input: pointwise(lambda x: equal(x, math.inf), [input], torch.bool, "real"))
