@@ -171,7 +171,9 @@ def attach(module: Any, role: str, names: Iterable[str]) -> Patch:
 
 
 def guard_conversions(module: nn.Module) -> None:
-    """For a module with frozen weights in or below it."""
+    """For a module with frozen weights. Only torch's own `_apply` is known to assign what it converts to `data`."""
+    if getattr(type(module), "_apply", None) not in (nn.Module._apply, nn.RNNBase._apply):
+        return
     if PATCH not in vars(module) and can_have_entries(module):
         attach(module, scope.role_of(module), [])
     if PATCH in vars(module):
@@ -241,7 +243,8 @@ def _convert(handle: Handle, function: Callable[[Tensor], Tensor], *args: Any, *
 
     def convert(tensor: Tensor) -> Tensor:
         converted = function(tensor)
-        return UNCHANGED if converted is tensor and is_frozen(tensor) else converted
+        is_own = any(tensor is each for each in handle.module()._parameters.values())
+        return UNCHANGED if converted is tensor and is_own and is_frozen(tensor) else converted
 
     future = torch.__future__
     assigns = not (future.get_swap_module_params_on_conversion() or future.get_overwrite_module_params_on_conversion())

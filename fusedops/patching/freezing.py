@@ -128,10 +128,10 @@ def _sharing_memory(model: nn.Module) -> set[int]:
 def watch_owners(model: nn.Module) -> None:
     """Keeps `state_dict` plain, and `.to` from touching a weight that it leaves as it is."""
     for module in model.modules():
-        if module is model or any(map(is_frozen, module._parameters.values())):
-            if _unpack_state not in module._state_dict_hooks.values():
-                module.register_state_dict_post_hook(_unpack_state)
+        if is_owner := any(map(is_frozen, module._parameters.values())):
             entries.guard_conversions(module)
+        if (is_owner or module is model) and _unpack_state not in module._state_dict_hooks.values():
+            module.register_state_dict_post_hook(_unpack_state)
 
 
 def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

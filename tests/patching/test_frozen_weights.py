@@ -153,7 +153,8 @@ def test_new_data_is_shared(layers):
 def test_conversions(layers):
     frozen, stock = layers
     weight, held = frozen.weight, frozen(X)
-    frozen.to("cpu").float().share_memory()
+    frozen.register_buffer("view", weight.detach().t())
+    assert torch.equal(frozen.to("cpu").float().share_memory().view, stock.weight.t())
     assert frozen.weight is weight and type(weight) is FrozenWeight and weight.is_shared() and held.requires_grad
     with pytest.warns(UserWarning, match="dense until `freeze`"):
         assert_same(frozen.bfloat16(), stock.bfloat16())
