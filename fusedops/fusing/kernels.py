@@ -9,7 +9,7 @@ from fusedops.fusing.layout import Layout
 from fusedops.fusing.memory import Access, Buffer, Memory
 from fusedops.fusing.schedule import Item, Loop, Nest, Schedule, Steps, tasks_in
 from fusedops.fusing.sizes import Axis, axes_of
-from fusedops.fusing.statements import OPERATIONS, Prefetch, Statement
+from fusedops.fusing.statements import NEAR, OPERATIONS, Prefetch, Statement
 from fusedops.fusing.tasks import Task, Tasks
 from fusedops.fusing.text import Lines, extent, pointer, stride, wants
 
@@ -151,21 +151,28 @@ class _Kernel:
             self._finish_reductions(nest)
 
     def _choose_prefetches(self, nest: Nest) -> None:
-        """Where a block takes several passes, the first waits for memory and the others leave it idle. So the longest
-        of the others fetches the inputs' next block."""
+        """A store to a line that is not in the cache stalls, so the op's tensors are fetched a little ahead.
+
+        Where a block takes several passes, the first waits for memory and the others leave it idle. So the longest of
+        the others fetches the inputs' next block.
+        """
         axis = nest.loops[-1].axis
-        readers: defaultdict[Buffer, list[tuple[list[Task], Access]]] = defaultdict(list)
+        users: defaultdict[Buffer, list[tuple[list[Task], list[Access]]]] = defaultdict(list)
         for item in nest.body:
             tasks = [task for task in item if task in self._plans] if isinstance(item, list) else []
-            if tasks and tasks[0].method == "loop" and (vector := self._layout.highest(tasks[0].space)) != axis:
-                accesses = {each.buffer: each for task in tasks for each in self._plans[task].operands.values()}
-                for buffer, access in accesses.items():
-                    if buffer.source and {axis, vector} <= set(axes_of(access.index)):
-                        readers[buffer].append((tasks, access))
-        for _, *later in readers.values():
-            if later:
-                tasks, access = max(later, key=lambda reader: sum(task.cost for task in reader[0]))
-                self._ahead[tasks[0]].append((access, f"{self._blocks[axis]} * {stride(access, axis)}"))
+            if tasks and tasks[0].method == "loop":
+                streams = defaultdict(list)
+                for access in (each for task in tasks for each in self._accesses(task)):
+                    if access.buffer.source and set(axes_of(access.index)) == tasks[0].space:
+                        streams[access.buffer].append(access)
+                for buffer, accesses in streams.items():
+                    users[buffer].append((tasks, accesses))
+        for first, *later in users.values():
+            tasks, accesses = max(later, key=lambda user: sum(task.cost for task in user[0]), default=first)
+            is_next_block = bool(later) and axis != self._layout.highest(tasks[0].space)
+            for access in accesses:
+                distance = f"{self._blocks[axis]} * {stride(access, axis)}" if is_next_block else NEAR
+                self._ahead[tasks[0]].append((access, distance))
 
     def _unit(self, axis: Axis) -> str:
         roles = self._roles[axis]

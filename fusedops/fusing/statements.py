@@ -15,6 +15,7 @@ OPERATIONS = {"sum": "Sum", "max": "Max", "min": "Min", "shift": "Shift"}
 _VECTORS = {"real": "Reals<T>", "int": "Ints<T>", "bool": "Truths<T>"}
 # An operand, and the C++ distance to its elements that are to be fetched into the cache.
 Prefetch = tuple[Access, str]
+NEAR = "kAhead<T>"
 
 
 class Statement:
@@ -110,9 +111,14 @@ class Statement:
 
     def _sinks(self) -> Iterator[tuple[int, str]]:
         """What is done with each vector, and for which outputs."""
+        fetches = {}
         for access, distance in self._ahead:
-            address = f"{self._address(access, False)} + lane + {self._parameter('int64_t', distance, 'ahead')}"
-            yield self._needed_by, f"__builtin_prefetch({address}, 0, 2);"
+            is_written = bool(access.buffer.source and access.buffer.source.role == "output")
+            address = f"{self._address(access, is_written)} + lane + {self._parameter('int64_t', distance, 'ahead')}"
+            level = 3 if distance == NEAR else 2  # into L1, or a whole block into L2
+            line = f"__builtin_prefetch({address}, {int(is_written)}, {level});"
+            fetches[line] = access.buffer.needed_by & self._needed_by
+        yield from ((needed_by, line) for line, needed_by in fetches.items())
         for number, task in enumerate(self._reductions):
             terms = ", ".join(self._names[each] for each in self._terms(task))
             call = f"add_lanes(u, count, {terms})" if self._is_across else f"add(u, {terms})"

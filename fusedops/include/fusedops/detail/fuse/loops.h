@@ -7,6 +7,10 @@
 
 namespace fusedops::fuse {
 
+// How far ahead a loop fetches: what memory delivers in about its latency.
+template <typename T>
+inline constexpr int64_t kAhead = 2048 / sizeof(T);
+
 // Covers 0 .. size with body(first, vectors, count): Group whole vectors at a time, and then one masked vector at a
 // time.
 template <typename T, int Group, typename Body>
