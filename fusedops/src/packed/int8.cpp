@@ -114,14 +114,18 @@ struct ShortTile : IntegerTile {
 
   static FUSEDOPS_INLINE Sum multiply_add(Left left, Words weights, Sum sum) {
 #if defined(FUSEDOPS_BACKEND_AVX512)
-    return sum + bit_cast<Words>(_mm512_madd_epi16(bit_cast<__m512i>(weights), _mm512_set1_epi32(left)));
+    sum += bit_cast<Words>(_mm512_madd_epi16(bit_cast<__m512i>(weights), _mm512_set1_epi32(left)));
 #elif defined(FUSEDOPS_BACKEND_AVX2)
-    return sum + bit_cast<Words>(_mm256_madd_epi16(bit_cast<__m256i>(weights), _mm256_set1_epi32(left)));
+    sum += bit_cast<Words>(_mm256_madd_epi16(bit_cast<__m256i>(weights), _mm256_set1_epi32(left)));
 #elif defined(__SSE2__)
-    return sum + bit_cast<Words>(_mm_madd_epi16(bit_cast<__m128i>(weights), _mm_set1_epi32(left)));
+    sum += bit_cast<Words>(_mm_madd_epi16(bit_cast<__m128i>(weights), _mm_set1_epi32(left)));
 #else
-    return sum + (weights & 0xFFFF) * uint32_t(int16_t(left)) + (weights >> 16) * uint32_t(int16_t(left >> 16));
+    sum += (weights & 0xFFFF) * uint32_t(int16_t(left)) + (weights >> 16) * uint32_t(int16_t(left >> 16));
 #endif
+#ifdef __SSE2__
+    asm volatile("" : "+v"(sum));  // or gcc adds the two parts' products first, and runs out of registers
+#endif
+    return sum;
   }
 };
 

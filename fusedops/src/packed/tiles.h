@@ -140,8 +140,8 @@ class RowBlock {
   }
 
  private:
-  // With 16 registers, splitting a word into parts takes those of one row.
-  static constexpr int kRows = Tile::kParts > 1 && kVectorRegisters == 16 ? kTileRows - 1 : kTileRows;
+  // With 16 registers, splitting a word into parts takes those of two rows.
+  static constexpr int kRows = Tile::kParts > 1 && kVectorRegisters == 16 ? kTileRows - 2 : kTileRows;
   static constexpr int64_t kWordStride = Tile::kWordBytes * kPanelOutputs;
 
   void prepare() {
