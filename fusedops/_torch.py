@@ -172,6 +172,8 @@ def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+# It is off inside the forward of an autograd.Function, whatever that does to grad mode.
+is_forward_mode_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 forward_mode_enabled: Callable[[], AbstractContextManager[Any]] = partial(forward_ad._set_fwd_grad_enabled, True)
 Rewrap = Callable[[torch.Tensor], torch.Tensor]
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
+from fusedops._torch import is_forward_mode_enabled
 from fusedops.fusing.arrays import Array
 from fusedops.fusing.context import Context, Unsupported, active, current, is_users
 from fusedops.fusing.functions import FUNCTIONS, METHODS, elementwise, views
@@ -141,7 +142,7 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _answer(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     context = current()
-    if torch.is_grad_enabled() != context.is_grad_enabled:
+    if torch.is_grad_enabled() != context.is_grad_enabled or not is_forward_mode_enabled():
         raise Unsupported(
             "fuse cannot see the backward of an autograd.Function. For a surrogate gradient, write "
             "hard + (soft - soft.detach())"

@@ -1,5 +1,6 @@
 """What `fuse` cannot compile is a DeclarationError that gives the user's line, before any compiler runs."""
 
+import contextlib
 import math
 
 import pytest
@@ -107,3 +108,20 @@ def test_a_wrong_declaration(signature, body, parameters, says):
     assert error.file in ("cell.py", __file__)
     with pytest.raises(fusedops.DeclarationError, match=says):
         raise error
+
+
+@pytest.mark.parametrize("grad_mode", [contextlib.nullcontext, torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("forward_of", [torch.round, lambda x: x])
+def test_an_autograd_function_is_refused(forward_of, grad_mode):
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            with grad_mode():
+                return forward_of(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            return -gradient
+
+    with pytest.raises(fusedops.DeclarationError, match=r"autograd\.Function"):
+        fusedops.fuse("x: [N] -> [N]")(lambda x: Reversed.apply(x) * 2)
