@@ -3,7 +3,7 @@
 tracing, functions/, arrays, scanning   run the function on symbolic tensors, which gives a graph
 gradients, saving                       add the backward's graph, and choose what the forward keeps for it
 layout, tasks, schedule, memory         cut each graph into loops over blocks, and give those their buffers
-statements, kernels, plugin             write the C++
+statements, kernels, host, plugin       write the C++
 libraries, on_cuda                      build it or find it in a wheel, and give a Map or a Scan its CUDA kernels
 """
 

@@ -1,45 +1,21 @@
-"""The whole C++ file: each trace's two passes, the host functions that choose among them, and the declarations."""
+"""The whole C++ file: each trace's two passes, their host functions, and the op's declaration."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from fusedops.fusing.gradients import differentiate, given_flag
 from fusedops.fusing.graph import Rewriter, Source, nodes_of
+from fusedops.fusing.host import Declared, Host
 from fusedops.fusing.kernels import Functions, kernel_body
 from fusedops.fusing.layout import Layout
 from fusedops.fusing.primitives import STEERING
 from fusedops.fusing.saving import SavedSlots, save_for_backward
 from fusedops.fusing.signature import Signature
-from fusedops.fusing.sizes import REST, Size, fixed, named, shape_text
 from fusedops.fusing.text import Lines
 from fusedops.fusing.traces import Trace
-from fusedops.meta import Slot
 from fusedops.meta.parse import MAX_ARGUMENTS, MAX_OUTPUTS
-
-_SCALAR_TYPES = {
-    "bool": "Bool",
-    "uint8": "Byte",
-    "int8": "Char",
-    "int16": "Short",
-    "int32": "Int",
-    "int64": "Long",
-    "float16": "Half",
-    "bfloat16": "BFloat16",
-    "float32": "Float",
-    "float64": "Double",
-}
-
-
-class Declared(NamedTuple):
-    name: str
-    dtype: str | None
-    shape: tuple[Size, ...]
-
-    @property
-    def text(self) -> str:
-        return f"{self.name}: {self.dtype or ''}{shape_text(self.shape)}"
 
 
 @dataclass
@@ -52,27 +28,21 @@ class Passes:
 def plugin_source(signature: Signature, traces: list[Trace]) -> str:
     """Every name in it has passed fusedops.meta's check, and gets a prefix, so none can be a word of C++."""
     meta = signature.meta
-    inputs, outputs = ([_declared(signature, slot) for slot in slots] for slots in (meta.inputs, meta.outputs))
-    upstream = [each for each, source in zip(outputs, traces[0].outputs, strict=True) if source.kind == "real"]
-    room = min(MAX_OUTPUTS - len(outputs), MAX_ARGUMENTS - 3 - len(inputs) - len(upstream) - len(meta.attrs))
+    inputs, outputs = (
+        [Declared(slot.name, slot.dtype, signature.shapes[slot.name]) for slot in slots]
+        for slots in (meta.inputs, meta.outputs)
+    )
+    reals = [each for each, source in zip(outputs, traces[0].outputs, strict=True) if source.kind == "real"]
+    room = min(MAX_OUTPUTS - len(outputs), MAX_ARGUMENTS - 3 - len(inputs) - len(reals) - len(meta.attrs))
     slots = SavedSlots(room)
     passes = [_differentiated(signature, trace, slots) for trace in traces]
     is_wide = any(trace.context.has_float64 and not trace.is_float64 for trace in traces)
-    real = "float64" if is_wide else "acc" if any(slot.shares_dtype for slot in meta.inputs) else "float32"
-    prefix = "saved"
-    while any(
-        name.startswith((prefix, f"grad_{prefix}")) for name in (*signature.shapes, *(attr.name for attr in meta.attrs))
-    ):
-        prefix += "x"
-    saved = [
-        Declared(f"{prefix}{at}", "int64" if kind == "int" else real, shape)
-        for at, (shape, kind) in enumerate(slots.slots)
-    ]
+    saved = _saved_outputs(signature, slots, is_wide)
     varied = sorted({at for each in passes for at in each.backward})
 
     functions: Functions = {}
     forwards, backwards = [], []
-    places = range(len(inputs), len(inputs) + len(upstream)) if len(upstream) > 1 else ()
+    places = range(len(inputs), len(inputs) + len(reals)) if len(reals) > 1 else ()
     flags = [f"[[maybe_unused]] const double {given_flag(at)} = call.has_nonzero<T>({at});" for at in places]
     for trace, each in zip(traces, passes, strict=True):
         checks = [
@@ -92,57 +62,50 @@ def plugin_source(signature: Signature, traces: list[Trace]) -> str:
         with lines.block(f"[[gnu::noinline]] void {name}({', '.join(parameters)})"):
             lines.add(*body)
         lines.add("")
-    _host(lines, "forward", signature, traces, forwards, inputs, outputs + saved, is_wide)
-    gradients = [each._replace(name=f"grad_{each.name}") for each in upstream]
+    host = Host(lines, signature, traces, is_wide)
+    host.write("forward", forwards, len(inputs), outputs + saved)
     if varied:
-        _host(
-            lines,
-            "backward",
-            signature,
-            traces,
-            backwards,
-            inputs + gradients + saved,
-            [inputs[at] for at in varied],
-            is_wide,
-        )
+        host.write("backward", backwards, len(inputs + reals + saved), [inputs[at] for at in varied])
     lines.add("}  // namespace", "}  // namespace fusedops::fuse", "")
 
-    def listed(*groups: tuple[str, Sequence[str]]) -> str:
-        marked = (
-            f"fusedops::{marker}({json.dumps(text)})" if marker else json.dumps(text)
-            for marker, texts in groups
-            for text in texts
-        )
-        return "{" + ", ".join(marked) + "}"
-
-    def attributes() -> str:
-        pairs = [
-            ("Required", [text[9:-1]]) if text.startswith("Required(") else ("", [text])
-            for text in signature.attribute_texts
-        ]
-        return f"    .Attrs({listed(*pairs)})"
-
+    attributes = _method("Attrs", signature.attribute_texts)
     # The dimensions of `...` are a batch for vmap, unless the function counts them or sums over them.
-    is_batched = any(slot.has_leading_ellipsis for slot in meta.inputs) and not any(
-        each.context.uses_rest_size for each in traces
-    )
-    lines.add(f"FUSEDOPS_OP({meta.name})", f"    .Inputs({listed(('', [each.text for each in inputs]))})")
-    lines.add(
-        f"    .Outputs({listed(('', [each.text for each in outputs]), ('Saved', [each.text for each in saved]))})"
-    )
-    lines.add(attributes(), *["    .Batched()"] * is_batched, "    .Cpu<fusedops::fuse::forward>();")
+    has_batch = any(slot.has_leading_ellipsis for slot in meta.inputs)
+    is_batched = has_batch and not any(each.context.uses_rest_size for each in traces)
+    lines.add(f"FUSEDOPS_OP({meta.name})", _method("Inputs", [each.text for each in inputs]))
+    lines.add(_method("Outputs", [*(each.text for each in outputs), *(f"Saved({each.text})" for each in saved)]))
+    lines.add(attributes, *["    .Batched()"] * is_batched, "    .Cpu<fusedops::fuse::forward>();")
     if varied:
         read = [
-            (marker, [each.name for each in group]) for marker, group in (("", inputs), ("Grad", upstream), ("", saved))
+            *(each.name for each in inputs),
+            *(f"Grad({each.name})" for each in reals),
+            *(each.name for each in saved),
         ]
-        lines.add("", f"FUSEDOPS_GRAD_OP({meta.name})", f"    .Inputs({listed(*read)})")
-        lines.add(f"    .Outputs({listed(('Grad', [inputs[at].name for at in varied]))})")
-        lines.add(attributes(), "    .Cpu<fusedops::fuse::backward>();")
+        lines.add("", f"FUSEDOPS_GRAD_OP({meta.name})", _method("Inputs", read))
+        lines.add(_method("Outputs", [f"Grad({inputs[at].name})" for at in varied]))
+        lines.add(attributes, "    .Cpu<fusedops::fuse::backward>();")
     return "\n".join(lines.lines) + "\n"
 
 
-def _declared(signature: Signature, slot: Slot) -> Declared:
-    return Declared(slot.name, slot.dtype, signature.shapes[slot.name])
+def _method(name: str, texts: Sequence[str]) -> str:
+    """A text may have one marker around it, as "Grad(x)" does."""
+    marked = (re.fullmatch(r"(\w+)\((.*)\)", text) or text for text in texts)
+    items = (
+        json.dumps(each) if isinstance(each, str) else f"fusedops::{each[1]}({json.dumps(each[2])})" for each in marked
+    )
+    return f"    .{name}({{{', '.join(items)}}})"
+
+
+def _saved_outputs(signature: Signature, slots: SavedSlots, is_wide: bool) -> list[Declared]:
+    meta = signature.meta
+    real = "float64" if is_wide else "acc" if any(slot.shares_dtype for slot in meta.inputs) else "float32"
+    prefix, taken = "saved", [*signature.shapes, *(attr.name for attr in meta.attrs)]
+    while any(name.startswith((prefix, f"grad_{prefix}")) for name in taken):
+        prefix += "x"
+    return [
+        Declared(f"{prefix}{at}", "int64" if kind == "int" else real, shape)
+        for at, (shape, kind) in enumerate(slots.slots)
+    ]
 
 
 def _differentiated(signature: Signature, trace: Trace, slots: SavedSlots) -> Passes:
@@ -158,89 +121,3 @@ def _differentiated(signature: Signature, trace: Trace, slots: SavedSlots) -> Pa
     backward = [plain.source(gradients[source]) for source in varied]
     saved, backward = save_for_backward(forward, backward, layout, slots, len(outputs), len(trace.inputs) + len(reals))
     return Passes(layout, outputs + saved, {source.slot: each for source, each in zip(varied, backward, strict=True)})
-
-
-def _host(
-    lines: Lines,
-    name: str,
-    signature: Signature,
-    traces: list[Trace],
-    bodies: list[list[str]],
-    inputs: list[Declared],
-    outputs: list[Declared],
-    is_wide: bool,
-) -> None:
-    meta = signature.meta
-    sizes = _size_lines(signature)
-    numbers = [f"{attr.type} n_{attr.name}" for attr in meta.attrs]
-    shared = [*(f"int64_t {size}" for size in sizes), *numbers]
-    kernels: dict[tuple[str, ...], str] = {}
-    for body in map(tuple, bodies):
-        if body not in kernels:
-            kernels[body] = f"{name}{len(kernels)}"
-            lines.add("template <typename T>")
-            with lines.block(f"void {kernels[body]}({', '.join(['Call& call', *shared])})"):
-                lines.add(*body)
-            lines.add("")
-
-    lines.add("FUSEDOPS_BEGIN_WRAPPER")
-    tensors = [f"in{at}" for at in range(len(inputs))]
-    result = "Tensor" if len(outputs) == 1 else f"std::tuple<{', '.join(['Tensor'] * len(outputs))}>"
-    with lines.block(
-        f"{result} {name}({', '.join([*(f'const Tensor& {each}' for each in tensors), *numbers, 'Needs needs'])})"
-    ):
-        for at, each in enumerate(inputs[: len(meta.inputs)]):
-            if REST in each.shape:
-                before = each.shape.index(REST)
-                lines.add(f"const Shape rest = rest_of(in{at}, {before}, {len(each.shape) - before - 1});")
-                break
-        lines.add(*(f"const int64_t {size} = {text};" for size, text in sizes.items()))
-        for at, each in enumerate(inputs[: len(meta.inputs)]):  # the wrapper does not solve every sum of two names
-            for dim in (dim for dim, size in enumerate(each.shape) if len(size.terms) > 1):
-                message = json.dumps(f"{meta.name}: `{each.name}` must have shape {shape_text(each.shape)}")
-                lines.add(f"require({_dimension(at, each.shape, dim)} == {each.shape[dim].cpp}, {message});")
-        first = next((at for at, slot in enumerate(meta.inputs) if slot.shares_dtype), None)
-        if first is not None:
-            lines.add(f'const ScalarType shared = floating(in{first}, "{meta.name}");')
-            lines.add("const ScalarType acc = shared == ScalarType::Double ? shared : ScalarType::Float;")
-        lines.add(f"Call call({{{', '.join(tensors)}}}, needs);")
-        for each in outputs:
-            dtype = (
-                f"ScalarType::{_SCALAR_TYPES[each.dtype]}" if each.dtype in _SCALAR_TYPES else each.dtype or "shared"
-            )
-            lines.add(f"call.declare_output({_shape_cpp(each.shape)}, {dtype});")
-        arguments = ", ".join(["call", *sizes, *(f"n_{attr.name}" for attr in meta.attrs)])
-        for trace, kernel in zip(traces, bodies, strict=True):
-            tests = [f"{'' if value else '!'}n_{flag}" for flag, value in trace.flags.items()]
-            tests += [] if first is None else [f"acc == ScalarType::{'Double' if trace.is_float64 else 'Float'}"]
-            call = f"{kernels[tuple(kernel)]}<{'double' if trace.is_float64 or is_wide else 'float'}>({arguments});"
-            lines.add(f"if ({' && '.join(tests)}) {call}" if tests else call)
-        results = ", ".join(f"call.result({at})" for at in range(len(outputs)))
-        lines.add(f"return {results if len(outputs) == 1 else f'{{{results}}}'};")
-    lines.add("FUSEDOPS_END_WRAPPER", "")
-
-
-def _size_lines(signature: Signature) -> dict[str, str]:
-    """Each size's variable, and its value."""
-    meta = signature.meta
-    sizes = {REST.cpp: "volume(rest)"} if any(REST in shape for shape in signature.shapes.values()) else {}
-    for name, slot, dim in signature.solutions:
-        shape = signature.shapes[slot.name]
-        factor = dict(shape[dim].terms)[name]
-        text, others = _dimension(meta.inputs.index(slot), shape, dim), shape[dim] - named(name).times(factor)
-        text = text if others == fixed(0) else f"({text} - {others.cpp})"
-        sizes[named(name).cpp] = text if factor == 1 else f"{text} / {factor}"
-    return sizes
-
-
-def _dimension(tensor: int, shape: tuple[Size, ...], dim: int) -> str:
-    return f"in{tensor}.size({f'in{tensor}.dim() - {len(shape) - dim}' if REST in shape[:dim] else dim})"
-
-
-def _shape_cpp(shape: tuple[Size, ...]) -> str:
-    def listed(sizes: tuple[Size, ...]) -> str:
-        return "Shape{" + ", ".join(size.cpp for size in sizes) + "}"
-
-    if REST not in shape:
-        return listed(shape)
-    return f"around({listed(shape[: shape.index(REST)])}, rest, {listed(shape[shape.index(REST) + 1 :])})"
