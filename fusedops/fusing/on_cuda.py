@@ -28,7 +28,7 @@ _SIGNS |= {"and": "&&", "or": "||", "xor": "!="}
 _SAME = "abs floor round sqrt exp expm1 log log1p sin cos tanh sigmoid erf normal_cdf normal_pdf pow sloped grafted"
 _CODE = {op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()} | {op: op + "({all})" for op in _SAME.split()}
 _CODE |= {"maximum": "max({all})", "minimum": "min({all})", "where": "torch_where({all})", "neg": "-{0}"}
-_CODE |= {"detach": "detach({0})", "flat": "detach({0})"}
+_CODE |= {"detach": "detach({0})", "flat": "detach({0})", "pow_by_number": "pow({all})"}
 
 
 class _NoMap(Exception):

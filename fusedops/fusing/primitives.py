@@ -40,8 +40,12 @@ def _quotient(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return g / b, -(g * (y / b))
 
 
+def raised(a: Node, b: Node) -> Node:
+    return apply("pow" if b.axes else "pow_by_number", a, b)
+
+
 def _power(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    by_base = where(equal(b, 0), 0, g * (b * apply("pow", a, b - 1)))
+    by_base = where(equal(b, 0), 0, g * (b * raised(a, b - 1)))
     return by_base, g * where(equal(a, 0) & (b >= 0), 0, y * apply("log", a))
 
 
@@ -101,6 +105,8 @@ PRIMITIVES = {
     "normal_cdf": _maths("normal_cdf", 34, lambda g, y, x: (g * apply("normal_pdf", x),)),
     "normal_pdf": _maths("normal_pdf", 18, lambda g, y, x: (g * -(x * y),)),
     "pow": Primitive("Maths<T>::pow({0}, {1})", 80, _power),
+    # An attribute is usually 2, and then 1 in the derivative. Every lane holds it.
+    "pow_by_number": Primitive("{1}[0] == 2 ? {0} * {0} : {1}[0] == 1 ? {0} : Maths<T>::pow({0}, {1})", 80, _power),
     "tan": _by_lane("tan", lambda g, y, x: (g * (y * y + 1),)),
     "asin": _by_lane("asin", lambda g, y, x: (g / _sqrt(1 - x * x),)),
     "acos": _by_lane("acos", lambda g, y, x: (-g / _sqrt(1 - x * x),)),

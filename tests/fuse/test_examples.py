@@ -59,6 +59,11 @@ def test_kl_divergence_is_torchs():
     torch.testing.assert_close(example("kl_divergence")(student, teacher), expected)
 
 
+@pytest.mark.parametrize("gamma", [0.0, 1.0, 2.0, 2.5, 3.0])
+def test_the_focal_loss_takes_any_power(gamma):
+    compare(example("focal_loss"), doubles("focal_loss", {"R": 37}), gamma=gamma)
+
+
 def test_the_lstm_is_torchs():
     x, h0, c0, w_ih, w_hh, bias = doubles("lstm")
     weights = {"weight_ih_l0": w_ih, "weight_hh_l0": w_hh, "bias_ih_l0": bias, "bias_hh_l0": 0 * bias}

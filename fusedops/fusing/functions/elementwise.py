@@ -175,7 +175,7 @@ def power(input: Value, exponent: Value) -> Array:
         return numeric(lambda x: functools.reduce(operator.mul, [x] * exponent, constant(1, "int")), input)
     if isinstance(exponent, int | float) and exponent in _POWERS:
         return pointwise(_POWERS[exponent], [input], promoted(input, exponent))
-    return real(primitive("pow"), input, exponent)
+    return real(primitives.raised, input, exponent)
 
 
 _POWERS: dict[float, Formula] = {
