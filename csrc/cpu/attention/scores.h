@@ -1,6 +1,8 @@
 // The scores of one head, a block at a time. Both passes get them here, and so get the same bits.
 #pragma once
 
+#include <iterator>
+
 #include "cpu/attention/bias_slice.h"
 #include "cpu/attention/narrow.h"
 #include "cpu/attention/products.h"
@@ -80,7 +82,7 @@ class Scores {
         const int64_t key = col + vector * kLanes<T>;
         score = score + load(key_bias + key) + load(pair_bias[row + tile_row] + key);
       });
-      if (col + int64_t(sizeof(tile[0]) / sizeof(T)) > seen + row) {
+      if (col + std::ssize(tile[0]) * kLanes<T> > seen + row) {
         for_each_in_tile(tile, [&](int tile_row, int vector, Vec<T>& score) __attribute__((always_inline)) {
           score = hide_from(score, seen + row + tile_row - col - vector * kLanes<T>);
         });
