@@ -50,6 +50,7 @@ ROWS = [
     *("x.argmax(1, keepdim=True).to(x.dtype)", "x.argmin(1, keepdim=True).to(x.dtype)"),
     *("x.softmax(1)", "x.log_softmax(1)", "F.softmin(x, 1)", "x.cumsum(1)", "x.norm(dim=1, keepdim=True)"),
     *("x.norm(1, 1, True)", "(x > 0).any(1, keepdim=True) * y", "(x > 0).all(1, keepdim=True) * y"),
+    *("torch.cat([x, x[:, :1], y - 3], 1).amax(1, keepdim=True)", "torch.stack([x, -y, x]).amin(0)"),
     *("x.count_nonzero(1)[:, None] * y", "torch.linalg.vecdot(x, y)[:, None]"),
 ]
 FINITE_ROWS = [

@@ -136,7 +136,13 @@ def _extreme(op: str, input: Array, dim: Any, keepdim: bool) -> Array:
         require(input.shape[place] - ONE, "a maximum or minimum")
     if input.kind == "bool":
         return cast(_over(op, cast(input, torch.float32), dim, keepdim), torch.bool)
-    return _over(op, input, dim, keepdim)
+    values = _over(op, input, dim, keepdim)
+    if input.kind != "real" or not any(input.cuts[place] for place in _places(input, dim)):
+        return values
+    # The pieces of a cat are reduced one by one, but ties share the gradient evenly across them all.
+    chosen = real(lambda x, best: where(equal(x, best), 1, 0), input, _beside(op, input, dim))
+    shares = real(lambda x, own, count: sloped(x, x, own / count), input, chosen, _beside("sum", chosen, dim))
+    return real(primitive("grafted"), values, total(shares, dim, keepdim))
 
 
 @implements("amax")
