@@ -4,8 +4,6 @@ The gradient of a tensor in memory is another such tensor, with a write for each
 a state of a loop which runs the other way.
 """
 
-import functools
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -14,6 +12,7 @@ from fusedops.fusing.graph import (
     Recurrence,
     Source,
     Write,
+    added,
     constant,
     equal,
     inputs_of,
@@ -54,7 +53,7 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
     for each in reversed(nodes_of(upstream)):
         if each in terms:
             groups = terms[each].items()
-            total = _added(
+            total = added(
                 [_gated(term, slots, reached[each]) for (axes, slots), own in groups for term in _sums(own, axes)]
             )
             if each.source:
@@ -90,16 +89,12 @@ def _gated(term: Node, own: Slots, joined: Slots) -> Node:
     return where(node("scalar", (), f"({' + '.join(map(given_flag, own))})", "real") > 0, term, 0)
 
 
-def _added(terms: list[Node]) -> Node:
-    return functools.reduce(operator.add, terms)
-
-
 def _sums(terms: list[Node], axes: frozenset[Axis]) -> list[Node]:
     """One sum serves all the terms, except those that are matrix products on their own."""
     alone = [reduce("sum", term, axes) for term in terms]
     products = [each for each in alone if matrix_factors(each.args[0] if each.op == "neg" else each)] if axes else []
     others = [term for term, each in zip(terms, alone, strict=True) if each not in products]
-    return [*products, *([reduce("sum", _added(others), axes)] if others else [])]
+    return [*products, *([reduce("sum", added(others), axes)] if others else [])]
 
 
 def _derivative(result: Node, gradient: Node) -> tuple[Node | None, ...]:

@@ -3,7 +3,9 @@
 A node is a number for each value of its axes. Equal nodes are one object, so what a function computes twice is shared.
 """
 
+import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -160,6 +162,10 @@ def apply(op: str, *operands: Operand, kind: Kind | None = None) -> Node:
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
     return apply("where", condition, a, b)
+
+
+def added(terms: Iterable[Node]) -> Node:
+    return functools.reduce(operator.add, terms)
 
 
 def equal(a: Operand, b: Operand) -> Node:

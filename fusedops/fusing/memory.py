@@ -52,7 +52,7 @@ def element_of(kind: Kind) -> str:
 
 class Memory:
     def __init__(self, tasks: Tasks, schedule: Schedule) -> None:
-        self._tasks, self._schedule = tasks, schedule
+        self._tasks = tasks
         self.plans: dict[Task, Plan] = {}
         self.around: dict[Steps, tuple[list[Task], list[Task]]] = {}  # the copies before and after the steps
         self._buffers: dict[object, Buffer] = {}

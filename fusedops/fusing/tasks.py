@@ -1,13 +1,11 @@
 """Cuts a graph into tasks. A task computes one node into memory, or makes one write, with all else inlined."""
 
-import functools
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from fusedops.fusing.graph import Node, Recurrence, Source, Write, constant, node, reachable
+from fusedops.fusing.graph import Node, Recurrence, Source, Write, added, constant, node, reachable
 from fusedops.fusing.layout import Layout
 from fusedops.fusing.primitives import PRIMITIVES
 from fusedops.fusing.sizes import ONE, ZERO, Axis, Index, Position, Size, axes_of, whole
@@ -140,7 +138,7 @@ class Tasks:
             terms = terms_of(value)
             if products := [term for term in terms if self._goes_straight(source, at, term, True)]:
                 others = [term for term in terms if term not in products]
-                value = functools.reduce(operator.add, others) if others else products.pop(0)
+                value = added(others) if others else products.pop(0)
             first.append((Write(at, value), adds))
             then += [(Write(at, product), True) for product in products]
         return first + then
@@ -251,7 +249,7 @@ def _ordered_writes(source: Source) -> list[tuple[Write, bool]]:
     by_index = defaultdict(list)
     for at, value in source.writes:
         by_index[at].append(value)
-    writes = [Write(at, functools.reduce(operator.add, values)) for at, values in by_index.items()]
+    writes = [Write(at, added(values)) for at, values in by_index.items()]
     if not (setting := next(_covers(writes, source.shape), None)):
         time = source.recurrence.time if source.recurrence else None
         setting = [Write(whole(source.shape, [time]), constant(0, source.kind))]

@@ -1,7 +1,5 @@
 """Compares a fused op with its own function in float64: values, and the gradients that are asked for."""
 
-import contextlib
-
 import torch
 
 from benchmarks.fuse import function_of
@@ -13,16 +11,6 @@ TOLERANCES = {
     torch.float16: (2e-3, 50),
     torch.bfloat16: (1.6e-2, 50),
 }
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def as_tuple(result):

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 
 import fusedops
 from benchmarks.fuse import function_of
-from tests.fuse.comparing import LAYOUTS, compare, threads
+from tests.contract.checks import threads
+from tests.fuse.comparing import LAYOUTS, compare
 from tests.fuse.drawn import NAMES, Drawn
 
 CALLS = 24

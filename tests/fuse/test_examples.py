@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import fusedops
 from benchmarks.fuse import EXAMPLES, example, function_of, inputs_for, resident_peak, train_once
 from benchmarks.harness.memory import MIB
-from tests.fuse.comparing import compare, threads, transposed
+from tests.contract.checks import threads
+from tests.fuse.comparing import compare, transposed
 from tests.sdk.libraries import ROOT
 
 SMALL = {"R": 3, "C": 19, "T": 7, "D": 3, "N": 4, "V": 21, "I": 9, "J": 35, "E": 5, "B": 2, "H": 6, "K": 5}

@@ -11,7 +11,8 @@ import fusedops
 from benchmarks.fuse import example, function_of, inputs_for
 from fusedops.fusing import compile_function
 from fusedops.testing import check_op
-from tests.fuse.comparing import compare, threads
+from tests.contract.checks import threads
+from tests.fuse.comparing import compare
 from tests.sdk.libraries import ROOT, finish, start_python
 
 SIZES = {"R": 3, "C": 5, "T": 4, "B": 2, "K": 3, "V": 5, "I": 4, "J": 6, "D": 3, "E": 2, "H": 2}

@@ -11,7 +11,8 @@ import fusedops
 from fusedops import scan
 from fusedops.fusing import compile_function
 from fusedops.meta.shapes import linear_form
-from tests.fuse.comparing import compare, threads
+from tests.contract.checks import threads
+from tests.fuse.comparing import compare
 
 CASES = {}
 SIZES = {

@@ -12,7 +12,7 @@ from fusedops.fusing import primitives
 from fusedops.fusing.arrays import Array, Value, as_real, kind_of_dtype, pointwise, promoted
 from fusedops.fusing.context import Unsupported, current
 from fusedops.fusing.functions.table import implements
-from fusedops.fusing.graph import Kind, Node, apply, constant, equal, is_nan, where
+from fusedops.fusing.graph import Kind, Node, added, apply, constant, equal, is_nan, where
 
 Formula = Callable[..., Node]
 
@@ -321,7 +321,7 @@ def clamp(input: Array, min: Value | None = None, max: Value | None = None, like
 
         operands = [x, *limits][: len(slopes[0])]
         routes = [where(equal(slope(at), 0), 0, sloped(each, each, slope(at))) for at, each in enumerate(operands)]
-        return apply("grafted", value, functools.reduce(operator.add, routes))
+        return apply("grafted", value, added(routes))
 
     return numeric(formula, input, *bounds.values())
 
