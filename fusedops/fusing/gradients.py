@@ -13,6 +13,7 @@ from fusedops.fusing.graph import (
     Source,
     Write,
     added,
+    apply,
     constant,
     equal,
     inputs_of,
@@ -26,7 +27,7 @@ from fusedops.fusing.graph import (
     where,
 )
 from fusedops.fusing.primitives import PRIMITIVES, STEERING
-from fusedops.fusing.sizes import Axis, axes_of
+from fusedops.fusing.sizes import ONE, Axis, axes_of
 
 # Upstream gradients, by their places in the call.
 Slots = tuple[int, ...]
@@ -39,6 +40,9 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
         [item for item in active if isinstance(item, Source) and item not in upstream]
     )
     reached = _outputs_reached(upstream)
+    last_steps = [
+        _LastStep(loop, upstream, reached) for loop in dict.fromkeys(each.recurrence for each in gradients) if loop
+    ]
     # For each node, its terms by the axes over which they are still to be summed, and by the outputs that they serve.
     terms: defaultdict[Node, dict[tuple[frozenset[Axis], Slots], list[Node]]] = defaultdict(dict)
 
@@ -61,6 +65,8 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
                 gradients[each.source].writes.append(Write(each.data[1], total))
                 continue
             for arg, term in zip(each.args, _derivative(each, total), strict=True):
+                for last_step in last_steps:
+                    term = term and last_step.gated(term, each, arg)
                 add(arg, term, each.axes | each.reduced, each)
     return {source: gradient for source, gradient in gradients.items() if source.role == "input"}
 
@@ -86,7 +92,41 @@ def _gated(term: Node, own: Slots, joined: Slots) -> Node:
     """torch never visits what only unused outputs need, so their zeros must not meet an infinite slope here."""
     if own == joined or (term.source and term.source.role == "input"):
         return term
-    return where(node("scalar", (), f"({' + '.join(map(given_flag, own))})", "real") > 0, term, 0)
+    return where(_is_given(own), term, 0)
+
+
+def _is_given(slots: Iterable[int]) -> Node:
+    return node("scalar", (), f"({' + '.join(map(given_flag, sorted(slots)))})", "real") > 0
+
+
+class _LastStep:
+    """Nor does torch visit what the last step computes only for a carry that nothing uses."""
+
+    def __init__(self, loop: Recurrence, outputs: Iterable[Source], reached: Mapping[Node | Source, Slots]) -> None:
+        self._time, self._reached = loop.time, reached
+        last = constant(0, "int") if loop.reverse else node("scalar", (), (loop.time.size - ONE).cpp, "int")
+        self._is_earlier = apply("ne", node("index", (), loop.time, "int", [loop.time]), last)
+        # The outputs that each node's value at the last step reaches.
+        self._slots: defaultdict[Node | Source, set[int]] = defaultdict(set)
+        for source in (item for item in reached if isinstance(item, Source)):
+            end = source.last if source.recurrence is loop and source.last else source
+            for write in source.writes:
+                self._slots[write.value].update(reached.get(end, ()))
+        nodes = [each for each in nodes_of(outputs) if each in reached]
+        for each in reversed(nodes):
+            for arg in _differentiable_inputs(each):
+                self._slots[arg].update(self._slots[each] if loop.time in each.axes else reached[each])
+        self._products = {each for each in nodes if matrix_factors(each, [loop.time])}
+        self._multiplied = {each.args[0] for each in self._products}
+
+    def gated(self, term: Node, user: Node, arg: Node) -> Node:
+        slots = self._slots[user]
+        # A matrix product's own terms must stay plain to be one, so the gradient that enters it is gated instead.
+        is_in_product = user in self._products or user in self._multiplied
+        goes_on = self._time in arg.axes and self._slots[arg] == slots and not arg.source and arg not in self._products
+        if self._time not in user.axes or slots == set(self._reached[user]) or is_in_product or goes_on:
+            return term
+        return where(self._is_earlier | _is_given(slots) if slots else self._is_earlier, term, 0)
 
 
 def _sums(terms: list[Node], axes: frozenset[Axis]) -> list[Node]:

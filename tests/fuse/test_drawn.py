@@ -59,7 +59,7 @@ def try_call(rng, drawn, op):
     share = 0 if drawn.rounds_before_a_kink and grid == 2 else rng.choice([1, 1, 1, 0.5, 0.2])
     needs = [rng.random() < share for _ in inputs]
     used = None if rng.random() < 0.7 else rng.sample(range(len(op.meta.outputs)), 1)
-    # A last carry that is not used gets a gradient of zeros, which a NaN would spoil.
+    # An unused last carry gets a gradient of zeros, which a NaN in a factor of a matrix product would spoil.
     if grid > 2 and rng.random() < 0.4 and not (used and drawn.scanned) and not drawn.casts_to_integers:
         spoilt = rng.choice([x for x in inputs if x.is_floating_point()]).view(-1)
         start = rng.randrange(len(spoilt) or 1)

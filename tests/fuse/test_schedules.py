@@ -161,3 +161,23 @@ def test_an_unused_output_and_the_edges_of_exp_and_log():
             wanted = function(x.double()).to(dtype)
             # Results within a few times the smallest normal number may be flushed to zero.
             torch.testing.assert_close(got, wanted, rtol=3 * limits.eps, atol=4 * limits.tiny, equal_nan=True)
+
+
+def test_an_unused_last_carry_has_no_part_in_the_gradients():
+    @fusedops.fuse("x: [T, B, H], w: [H, H], p: [H] -> [T, B, H], [T, B, H], [B, H]")
+    def both_ways(x, w, p):
+        def step(h, x_t):
+            return (torch.tanh(h @ w) * 0.1 + 1) * (x_t * p.exp()).sqrt(), h
+
+        start = torch.ones_like(x[0])
+        last, forward = scan(step, start, x)
+        return forward, scan(step, start, x.square(), reverse=True)[1], last
+
+    inputs = [torch.rand(4, 2, 3).double() + 0.5, torch.randn(3, 3).double(), torch.randn(3).double()]
+    for used in (None, [0], [1], [2]):
+        compare(both_ways, inputs, used=used)
+    for output, final in ((0, -1), (1, 0)):
+        x = inputs[0].clone()
+        x[final] = 0  # where the root's slope is infinite
+        compare(both_ways, [x, *inputs[1:]], used=[output])
+        assert torch.autograd.grad(both_ways(x.requires_grad_(), *inputs[1:])[output].sum(), x)[0].isfinite().all()
