@@ -14,7 +14,7 @@ import torch
 from fusedops.fusing import graph
 from fusedops.fusing.context import Unsupported, current, require
 from fusedops.fusing.graph import Kind, Node, Source, Write, apply, constant, where
-from fusedops.fusing.numbers import Scalar, kind_of, scalar
+from fusedops.fusing.numbers import Number, Scalar, kind_of, scalar
 from fusedops.fusing.sizes import (
     FIRST,
     ONE,
@@ -136,6 +136,8 @@ def promoted(*values: Value) -> torch.dtype:
     for value in values:
         if isinstance(value, Array):
             tiers[not value.shape].append(value.dtype)
+        elif isinstance(value, Number) and value.may_be_int:
+            tiers[2].append(torch.float64)  # which keeps integers // 2 ** n exact up to 2 ** 53
         else:
             tiers[2].append({"bool": torch.bool, "int": torch.int64, "real": torch.get_default_dtype()}[kind_of(value)])
     dtypes = [functools.reduce(torch.promote_types, tier) for tier in tiers if tier]

@@ -49,6 +49,10 @@ class Compiled:
         """Other maths is another library, so two closures of one name never stand in for each other."""
         return f"fused_{self.digest}"
 
+    def is_of(self, function: Callable[..., Any]) -> bool:
+        """Whether tracing the function now gives the same calls of torch."""
+        return _traced(self.signature, function).digest == self.digest
+
     @cached_property
     def source(self) -> str:
         with _deep_recursion():
@@ -57,8 +61,14 @@ class Compiled:
 
 def compile_function(shapes: str, function: Callable[..., Any]) -> Compiled:
     """Raises DeclarationError."""
-    code = getattr(function, "__code__", None)
-    file, line = (code.co_filename, code.co_firstlineno) if code else ("<function>", 0)
-    signature = parse_signature(shapes, function, file, line)
+    return _traced(parse_signature(shapes, function, *_place_of(function)), function)
+
+
+def _traced(signature: Signature, function: Callable[..., Any]) -> Compiled:
     with _deep_recursion():
-        return Compiled(signature, list(traces_of(function, signature, file, line)))
+        return Compiled(signature, list(traces_of(function, signature, *_place_of(function))))
+
+
+def _place_of(function: Callable[..., Any]) -> tuple[str, int]:
+    code = getattr(function, "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else ("<function>", 0)

@@ -1,10 +1,10 @@
 """What a trace learns beside its graph, and how it refuses."""
 
-import functools
+import sys
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -12,7 +12,6 @@ from fusedops.fusing.graph import Node, Source
 from fusedops.fusing.sizes import Axis, Size
 
 _PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
-_STANDARD_LIBRARY = Path(functools.__file__).parent
 
 
 class Unsupported(BaseException):
@@ -44,9 +43,26 @@ def current() -> Context:
     return context
 
 
+def _is_standard(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+
+
 def is_users(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return not file.startswith(_PACKAGES) and Path(file).parent != _STANDARD_LIBRARY
+    return not (frame.f_code.co_filename.startswith(_PACKAGES) or _is_standard(frame))
+
+
+def is_called_by_user(frame: FrameType) -> bool:
+    """Directly, or through the standard library, as isinstance(eps, numbers.Real) goes."""
+    while _is_standard(frame) and frame.f_back:
+        frame = frame.f_back
+    return is_users(frame)
+
+
+def names_in(code: object) -> list[str]:
+    """The globals and attributes that a function's code names, with its inner functions'."""
+    if not isinstance(code, CodeType):
+        return []
+    return [*code.co_names, *(name for each in code.co_consts for name in names_in(each))]
 
 
 def require(size: Size, reason: str) -> None:

@@ -4,8 +4,12 @@ The gradient of a tensor in memory is another such tensor, with a write for each
 a state of a loop which runs the other way.
 """
 
+import functools
+import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from fusedops.fusing.graph import (
     Node,
@@ -13,7 +17,6 @@ from fusedops.fusing.graph import (
     Source,
     Write,
     added,
-    apply,
     constant,
     equal,
     inputs_of,
@@ -33,6 +36,14 @@ from fusedops.fusing.sizes import ONE, Axis, axes_of
 Slots = tuple[int, ...]
 
 
+class _Group(NamedTuple):
+    """What the terms of a node's gradient must have in common to be summed together."""
+
+    axes: frozenset[Axis]  # over which they are still to be summed
+    slots: Slots  # the outputs that they serve
+    conditions: tuple[Node, ...]  # outside which their sum counts as zero
+
+
 def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
     """From the gradient of each output, that of each input which one reaches."""
     active = _active(upstream)
@@ -41,33 +52,37 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
     )
     reached = _outputs_reached(upstream)
     last_steps = [
-        _LastStep(loop, upstream, reached) for loop in dict.fromkeys(each.recurrence for each in gradients) if loop
+        _LastSteps(loop, upstream, reached) for loop in dict.fromkeys(each.recurrence for each in gradients) if loop
     ]
-    # For each node, its terms by the axes over which they are still to be summed, and by the outputs that they serve.
-    terms: defaultdict[Node, dict[tuple[frozenset[Axis], Slots], list[Node]]] = defaultdict(dict)
+    terms: defaultdict[Node, dict[_Group, list[Node]]] = defaultdict(dict)
 
-    def add(target: Node, gradient: Node | None, axes: Iterable[Axis], user: Node | Source) -> None:
-        if gradient and target in active:
-            terms[target].setdefault((frozenset(axes) - target.axes, reached[user]), []).append(gradient)
+    def add(target: Node, term: Node, axes: Iterable[Axis], user: Node | Source, conditions: list[Node]) -> None:
+        if target in active:
+            group = _Group(frozenset(axes) - target.axes, reached[user], tuple(conditions))
+            terms[target].setdefault(group, []).append(term)
 
     for source, gradient in gradients.items():
         for write in source.writes if source in reached else ():
             incoming = load(gradient, write.at)
-            add(write.value, incoming, [*axes_of(write.at), *incoming.axes], source)
+            add(write.value, incoming, [*axes_of(write.at), *incoming.axes], source, [])
     for each in reversed(nodes_of(upstream)):
         if each in terms:
-            groups = terms[each].items()
             total = added(
-                [_gated(term, slots, reached[each]) for (axes, slots), own in groups for term in _sums(own, axes)]
+                _gated(_only_where(group.conditions, term), group.slots, reached[each])
+                for group, own in terms[each].items()
+                for term in _sums(own, group.axes)
             )
             if each.source:
                 total = _gated(total, reached[each], reached[each.source])
                 gradients[each.source].writes.append(Write(each.data[1], total))
                 continue
             for arg, term in zip(each.args, _derivative(each, total), strict=True):
-                for last_step in last_steps:
-                    term = term and last_step.gated(term, each, arg)
-                add(arg, term, each.axes | each.reduced, each)
+                if term:
+                    conditions = []
+                    for loop in last_steps:
+                        term, condition = loop.gated(term, each, arg)
+                        conditions += filter(None, [condition])
+                    add(arg, term, each.axes | each.reduced, each, conditions)
     return {source: gradient for source, gradient in gradients.items() if source.role == "input"}
 
 
@@ -77,7 +92,7 @@ def given_flag(slot: int) -> str:
 
 
 def _outputs_reached(upstream: Mapping[Source, Source]) -> dict[Node | Source, Slots]:
-    """An input counts as reaching them all."""
+    """For each item, the outputs whose gradients flow into it. An input counts as reaching them all."""
     reached: defaultdict[Node | Source, Slots] = defaultdict(tuple)
     for output, gradient in upstream.items():
         for item in reachable([output], _differentiable_inputs):
@@ -89,44 +104,95 @@ def _outputs_reached(upstream: Mapping[Source, Source]) -> dict[Node | Source, S
 
 
 def _gated(term: Node, own: Slots, joined: Slots) -> Node:
-    """torch never visits what only unused outputs need, so their zeros must not meet an infinite slope here."""
+    """A term that serves the outputs `own`, as it joins those that serve `joined`. It is zero if `own` are unused.
+
+    torch never visits what only unused outputs need, so their zeros must not become NaN at an infinite slope.
+    """
     if own == joined or (term.source and term.source.role == "input"):
         return term
     return where(_is_given(own), term, 0)
+
+
+def _only_where(conditions: Sequence[Node], term: Node) -> Node:
+    return where(functools.reduce(operator.and_, conditions), term, 0) if conditions else term
 
 
 def _is_given(slots: Iterable[int]) -> Node:
     return node("scalar", (), f"({' + '.join(map(given_flag, sorted(slots)))})", "real") > 0
 
 
-class _LastStep:
-    """Nor does torch visit what the last step computes only for a carry that nothing uses."""
+class _LastSteps:
+    """Nor does torch visit what a step computes only for a carry that nothing reads.
+
+    Near a loop's end, a value may reach fewer outputs than it does elsewhere, or none. Its gradient counts there only
+    if one of those outputs is used.
+    """
 
     def __init__(self, loop: Recurrence, outputs: Iterable[Source], reached: Mapping[Node | Source, Slots]) -> None:
         self._time, self._reached = loop.time, reached
-        last = constant(0, "int") if loop.reverse else node("scalar", (), (loop.time.size - ONE).cpp, "int")
-        self._is_earlier = apply("ne", node("index", (), loop.time, "int", [loop.time]), last)
-        # The outputs that each node's value at the last step reaches.
-        self._slots: defaultdict[Node | Source, set[int]] = defaultdict(set)
-        for source in (item for item in reached if isinstance(item, Source)):
-            end = source.last if source.recurrence is loop and source.last else source
-            for write in source.writes:
-                self._slots[write.value].update(reached.get(end, ()))
+        index = node("index", (), loop.time, "int", [loop.time])
+        self._steps_left = index if loop.reverse else node("scalar", (), (loop.time.size - ONE).cpp, "int") - index
+        sources = [item for item in reached if isinstance(item, Source)]
         nodes = [each for each in nodes_of(outputs) if each in reached]
-        for each in reversed(nodes):
-            for arg in _differentiable_inputs(each):
-                self._slots[arg].update(self._slots[each] if loop.time in each.axes else reached[each])
+        states = [source for source in sources if source.recurrence is loop]
+
+        # For 0, 1, 2, ... steps left, the outputs that each node reaches. The last table holds for all earlier steps.
+        self._tables: list[defaultdict[Node | Source, set[int]]] = []
+        carried = {state: set(reached.get(state.last, ())) for state in states if state.last}
+        while True:
+            self._tables.append(table := defaultdict(set))
+            for source in sources:
+                for write in source.writes:
+                    table[write.value].update(carried.get(source, reached[source]))
+            for each in reversed(nodes):
+                for arg in _differentiable_inputs(each):
+                    table[arg].update(table[each] if loop.time in each.axes else reached[each])
+            before, carried = carried, {state: table[state] for state in states}
+            if carried == before:
+                break
+            if len(self._tables) > len(states):  # states that trade places never settle
+                self._tables.append(defaultdict(set, {item: set(slots) for item, slots in reached.items()}))
+                break
         self._products = {each for each in nodes if matrix_factors(each, [loop.time])}
         self._multiplied = {each.args[0] for each in self._products}
+        # The chunks of one product, such as an LSTM's gates, are a single step of torch's backward.
+        chunks = defaultdict(list)
+        for each in self._multiplied:
+            chunks[tuple(factor.source or factor for factor in each.args)].append(each)
+        for table, group in itertools.product(self._tables, chunks.values()):
+            table.update(dict.fromkeys(group, set().union(*(table[each] for each in group))))
 
-    def gated(self, term: Node, user: Node, arg: Node) -> Node:
-        slots = self._slots[user]
-        # A matrix product's own terms must stay plain to be one, so the gradient that enters it is gated instead.
-        is_in_product = user in self._products or user in self._multiplied
-        goes_on = self._time in arg.axes and self._slots[arg] == slots and not arg.source and arg not in self._products
-        if self._time not in user.axes or slots == set(self._reached[user]) or is_in_product or goes_on:
-            return term
-        return where(self._is_earlier | _is_given(slots) if slots else self._is_earlier, term, 0)
+    def _outputs_of(self, each: Node) -> list[set[int]]:
+        """By the steps left, without the repeats at the end."""
+        slots = [table[each] for table in self._tables]
+        while len(slots) > 1 and slots[-1] == slots[-2]:
+            slots.pop()
+        return slots
+
+    def _is_live(self, each: Node) -> Node | None:
+        """The steps at which a used output needs it. None stands for all."""
+        slots, everywhere = self._outputs_of(each), set(self._reached[each])
+        if self._time not in each.axes or all(own >= everywhere for own in slots):
+            return None
+        cases = []
+        for left, own in enumerate(slots):
+            is_there = self._steps_left >= left if left == len(slots) - 1 else equal(self._steps_left, left)
+            cases += [is_there if own >= everywhere else is_there & _is_given(own)] if own else []
+        return functools.reduce(operator.or_, cases) if cases else constant(0, "bool")
+
+    def gated(self, term: Node, user: Node, arg: Node) -> tuple[Node, Node | None]:
+        """The term that `user` gives `arg`, and a condition that is still to be applied once the term is summed."""
+        if user in self._products or not (is_live := self._is_live(user)):
+            return term, None
+        if user in self._multiplied:  # a `where` around this term would keep it from being a matrix product
+            if self._time in arg.axes:
+                return term, is_live
+            if term.op == "mul":
+                return term.args[0] * where(is_live, term.args[1], 0), None
+        is_gated_later = self._time in arg.axes and not arg.source and arg not in self._products
+        if is_gated_later and self._outputs_of(arg) == self._outputs_of(user):
+            return term, None
+        return where(is_live, term, 0), None
 
 
 def _sums(terms: list[Node], axes: frozenset[Axis]) -> list[Node]:

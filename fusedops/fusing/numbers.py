@@ -2,21 +2,25 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from fusedops.fusing.context import Unsupported, current, is_users
+from fusedops.fusing.context import Unsupported, current, is_called_by_user
 from fusedops.fusing.graph import Kind, Node, apply, constant, node
 from fusedops.fusing.sizes import REST, Size, fixed, named
 
 
 class Number(torch.SymInt):
-    """`text` is its C++, a double or an int64_t. torch's functions take a SymInt wherever they take a number."""
+    """A size, an attribute or an expression of them. torch's functions take a SymInt wherever they take a number.
 
-    def __init__(self, text: str, kind: Kind, size: Size | None = None) -> None:
-        self.text, self.kind, self.size = text, kind, size
+    `text` goes into the op's digest, and so may never change. `code` is the C++, a double or an int64_t.
+    """
+
+    def __init__(self, text: str, kind: Kind, size: Size | None = None, code: str = "") -> None:
+        self.text, self.kind, self.size, self.code = text, kind, size, code or text
+        self.may_be_int = False  # as 2 ** n is in Python, unless n is negative
 
     def __repr__(self) -> str:
         return self.text if self.size is None else str(self.size)
@@ -24,7 +28,11 @@ class Number(torch.SymInt):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The user's isinstance(eps, float) must hold, as it does when the function really runs."""
-        return {"real": float, "int": int, "bool": bool}[self.kind] if is_users(sys._getframe(1)) else Number
+        return self.python_type if is_called_by_user(sys._getframe(1)) else Number
+
+    @property
+    def python_type(self) -> type:
+        return {"real": float, "int": int, "bool": bool}[self.kind]
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -47,7 +55,7 @@ class Number(torch.SymInt):
         return _arithmetic(operator.mul, -1, self)
 
     def __abs__(self) -> Any:
-        return Number(f"std::abs({self.text})", self.kind)
+        return _derived("std::abs({0})", self.kind, [self])
 
 
 class Rest:
@@ -123,11 +131,19 @@ def scalar(value: Scalar, kind: Kind) -> Node:
         return constant(bool(value) if kind == "bool" else value, kind)
     if kind == "bool":
         return apply("ne", scalar(value, "real"), 0)
-    return node("scalar", (), value.text, kind)
+    return node("scalar", (), value.code, kind)
 
 
-def _text(value: Scalar) -> str:
-    return value.text if isinstance(value, Number) else constant(value, kind_of(value)).data
+def _derived(template: str, kind: Kind, operands: Sequence[Scalar], code: str = "", is_whole: bool = True) -> Number:
+    """With `is_whole`, Python's operator gives an int for ints."""
+    numbers = [
+        each if isinstance(each, Number) else Number(constant(each, kind_of(each)).data, kind_of(each))
+        for each in operands
+    ]
+    text = template.format(*(each.text for each in numbers))
+    result = Number(text, kind, code=(code or template).format(*(each.code for each in numbers)))
+    result.may_be_int = is_whole and kind == "real" and all(each.kind != "real" or each.may_be_int for each in numbers)
+    return result
 
 
 def _linear(function: Callable[..., Any], a: Size, b: Size) -> Any:
@@ -157,20 +173,22 @@ def _arithmetic(function: Callable[..., Any], a: Any, b: Any) -> Any:
     ]
     if sizes[0] and sizes[1] and (result := _linear(function, sizes[0], sizes[1])) is not None:
         return result
-    x, y = _text(a), _text(b)
     kind: Kind = "real" if "real" in (kind_of(a), kind_of(b)) else "int"
     if function in _COMPARISONS:
-        return Number(f"int64_t({x} {_COMPARISONS[function]} {y})", "bool")
+        return _derived(f"int64_t({{0}} {_COMPARISONS[function]} {{1}})", "bool", (a, b))
     if function is operator.truediv:
-        return Number(f"(double({x}) / {y})", "real")
+        return _derived("(double({0}) / {1})", "real", (a, b), is_whole=False)
+    if function is operator.pow and kind == "int" and isinstance(b, int) and 0 < b <= 8:
+        return _derived(f"({' * '.join(['{0}'] * b)})", "int", [a])
     if function is operator.pow:
-        is_whole = kind == "int" and isinstance(b, int) and 0 < b <= 8
-        return Number(f"({' * '.join([x] * b)})", "int") if is_whole else Number(f"std::pow({x}, {y})", "real")
+        return _derived("std::pow({0}, {1})", "real", (a, b), is_whole=not (isinstance(b, int) and b < 0))
+    if function is operator.floordiv and kind == "int":
+        return _derived("floor_divide({0}, {1})", kind, (a, b))
     if function is operator.floordiv:
-        return Number(f"floor_divide({x}, {y})" if kind == "int" else f"std::floor(double({x}) / {y})", kind)
+        return _derived("std::floor(double({0}) / {1})", kind, (a, b), "floor_divide_reals({0}, {1})")
     if function is operator.mod:
         return a - a // b * b
-    return Number(f"({x} {_SIGNS[function]} {y})", kind)
+    return _derived(f"({{0}} {_SIGNS[function]} {{1}})", kind, (a, b))
 
 
 _SIGNS = {operator.add: "+", operator.sub: "-", operator.mul: "*"}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedops.build import BuildError, cuda
+from fusedops.fusing.captured import Captured
 from fusedops.fusing.compiler import Compiled
 from fusedops.fusing.graph import Node, Source, apply, reachable
 from fusedops.fusing.libraries import library_of, prebuilt
@@ -184,7 +185,7 @@ def _summand(value: Node, over: set[Axis]) -> Node:
 
 
 class OnCuda(Formula):
-    """The op's formula, which the runtime calls on any device but the CPU."""
+    """The op's formula. The runtime calls it on any device but the CPU, and for derivatives that have no kernel."""
 
     device_type = "cuda"
 
@@ -192,6 +193,7 @@ class OnCuda(Formula):
         super().__init__(meta, function)
         self.source, self.twins = twins_of(compiled)
         self._in_declared_dtypes = function.in_declared_dtypes
+        self._captured = Captured(function.function, compiled)
         self._ops: dict[str, Any] = {}
         self._unbuilt = "it was defined without a GPU"
         self._has_warned = False
@@ -219,8 +221,13 @@ class OnCuda(Formula):
     def _formula_of(self, order: list[int], /, **arguments: Any) -> Any:
         """A twin's, for the derivatives that it has no kernel for."""
         names = [*(slot.name for slot in self.meta.inputs), *(f"n_{attr.name}" for attr in self.meta.attrs)]
+        self._captured.require_unchanged()
         results = self.outputs([arguments[name] for name in names])
         return as_result([results[order.index(at)] for at in range(max(order) + 1)])
+
+    def outputs_like(self, models: Sequence[Value], values: Sequence[Any]) -> list[Value]:
+        self._captured.require_unchanged()
+        return super().outputs_like(models, values)
 
     def stand_in(self, values: Sequence[Any]) -> list[Value]:
         meta, count = self.meta, len(self.meta.inputs)

@@ -1,7 +1,7 @@
 """`scan`: a plain loop, and under `fuse` a recurrence in the graph."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from fusedops.fusing.arrays import Array, reading, stored, writes_of
 from fusedops.fusing.context import Unsupported, current
-from fusedops.fusing.functions.elementwise import add, cast, mul
+from fusedops.fusing.functions.elementwise import add, cast, detach, mul
 from fusedops.fusing.functions.factories import full_like
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.graph import Node, Recurrence, Source, Write, load, new_state, reachable
 from fusedops.fusing.sizes import ZERO, Axis, Index, Position, shape_text
 from fusedops.fusing.tracing import Traced, unwrap, wrap
+from fusedops.fusing.trees import mapped
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -35,14 +36,14 @@ def scan(step: Step, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False)
     if any(len(each) != len(slices[0]) for each in slices):
         raise ValueError(f"scan's xs differ in length along dim {dim}: {[len(each) for each in slices]}")
     if not slices[0]:  # one step on zeros tells the shapes of the ys
-        y = step(init, _like(xs, iter([x.sum(dim) for x in inputs])))[1]
-        return init, _like(y, iter([each.unsqueeze(dim).narrow(dim, 0, 0).clone() for each in _leaves(y)]))
+        y = step(init, _like(xs, [x.sum(dim, dtype=x.dtype) for x in inputs]))[1]
+        return init, mapped(lambda each: each.unsqueeze(dim).narrow(dim, 0, 0).clone(), y)
     carry, rows = init, []
     for at in reversed(range(len(slices[0]))) if reverse else range(len(slices[0])):
-        carry, y = step(carry, _like(xs, iter([each[at] for each in slices])))
+        carry, y = step(carry, _like(xs, [each[at] for each in slices]))
         rows.append(_leaves(y))
     columns = zip(*(rows[::-1] if reverse else rows), strict=True)
-    return carry, _like(y, iter([torch.stack(column, dim) for column in columns]))
+    return carry, _like(y, [torch.stack(column, dim) for column in columns])
 
 
 def _leaves(tree: Any) -> list[Tensor]:
@@ -53,11 +54,9 @@ def _leaves(tree: Any) -> list[Tensor]:
     return [] if tree is None else [tree]
 
 
-def _like(tree: Any, leaves: Iterator[Any]) -> Any:
-    if not isinstance(tree, tuple | list):
-        return None if tree is None else next(leaves)
-    items = [_like(item, leaves) for item in tree]
-    return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+def _like(tree: Any, leaves: Iterable[Any]) -> Any:
+    remaining = iter(leaves)
+    return mapped(lambda _: next(remaining), tree)
 
 
 def _traced(step: Step, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[Any, Any]:
@@ -76,10 +75,10 @@ def _traced(step: Step, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[An
     def wrapped(tree: Any, arrays: list[Array], role: str) -> Any:
         return _like(tree, (wrap(array, f"{start}.{role}{at}") for at, array in enumerate(arrays)))
 
-    def run_step() -> tuple[Any, list[Array], list[Array], list[str]]:
+    def run_step(typed_as: list[Array]) -> tuple[Any, list[Array], list[Array], list[str]]:
         del context.calls[start:]
         context.time, context.step = recurrence.time, object()
-        carry = [reading(state, each.dtype) for state, each in zip(states, starts, strict=True)]
+        carry = [reading(state, each.dtype) for state, each in zip(states, typed_as, strict=True)]
         result = step(wrapped(init, carry, "carry"), wrapped(xs, slices, "x"))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise Unsupported("a step must return (carry, y), where y may be None")
@@ -90,22 +89,33 @@ def _traced(step: Step, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[An
         return result, updates, ys, context.calls[start:]
 
     # The step runs for one position only, so anything that it remembers in Python would be lost. A second run shows it.
-    calls = run_step()[-1]
-    (carry, y), updates, ys, again = run_step()
+    calls = run_step(starts)[-1]
+    (carry, y), updates, ys, again = run_step(starts)
     if calls != again:
         raise Unsupported("the step does something else each time that it runs: keep what changes in the carry")
     before, after = ([f"{each.kind}{shape_text(each.shape)}" for each in arrays] for arrays in (starts, updates))
     if before != after:
         raise Unsupported(f"the carry starts as {', '.join(before)}, but the step returns {', '.join(after)}")
+    if [each.dtype for each in starts] != [each.dtype for each in updates]:
+        # Every step but the first gets the dtypes that the step returns: an int32 zero may start an int64 sum.
+        _, updates, ys, _ = run_step(updates)
+        context.calls[start:] = calls
 
     for state, update in zip(states, updates, strict=True):
-        state.writes = writes_of(update, recurrence.time)
-        context.written |= set(reachable([state]))
+        _set_update(state, update)
         if len(state.shape) <= max(len(x.shape) for x in slices):
             context.histories.append((recurrence.time.size, *state.shape))
     finals = [reading(state.last, each.dtype) for state, each in zip(states, updates, strict=True) if state.last]
     stacks = [_stacked(each, each.dim(dim, inserting=True), recurrence.time) for each in ys]
+    if not context.is_grad_enabled:
+        stacks = list(map(detach, stacks))
     return wrapped(carry, finals, "last"), wrapped(y, stacks, "y")
+
+
+def _set_update(state: Source, update: Array) -> None:
+    assert state.recurrence
+    state.writes = writes_of(update, state.recurrence.time)
+    current().written |= set(reachable([state]))
 
 
 def _running(function: Callable[[Array, Array], Array], start: int, input: Array, dim: int, dtype: Any = None) -> Array:
@@ -118,8 +128,7 @@ def _running(function: Callable[[Array, Array], Array], start: int, input: Array
     row = _sliced(input, place, time)
     state = new_state(Recurrence(time, False), stored(full_like(row, start)))
     update = function(reading(state, row.dtype), row)
-    state.writes = writes_of(update, time)
-    context.written |= set(reachable([state]))
+    _set_update(state, update)
     context.histories.append((time.size, *state.shape))
     return _stacked(update, place, time)
 

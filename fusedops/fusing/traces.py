@@ -11,10 +11,11 @@ import torch
 from fusedops.fusing.arrays import kind_of_dtype, reading, writes_of
 from fusedops.fusing.context import Context, Unsupported, is_users
 from fusedops.fusing.graph import Source, reachable
-from fusedops.fusing.numbers import Number
+from fusedops.fusing.numbers import Number, Shape
 from fusedops.fusing.signature import Signature
 from fusedops.fusing.sizes import named, shape_text
-from fusedops.fusing.tracing import tracing, unwrap, wrap
+from fusedops.fusing.tracing import Traced, tracing, unwrap, wrap
+from fusedops.fusing.true_types import answering_type
 from fusedops.meta import DeclarationError, Slot
 
 
@@ -56,6 +57,11 @@ def traces_of(function: Callable[..., Any], signature: Signature, file: str, lin
                 )
 
 
+def _true_type(value: Any) -> type:
+    kind = type(value)
+    return value.python_type if kind is Number else {Traced: torch.Tensor, Shape: torch.Size}.get(kind, kind)
+
+
 def _trace(function: Callable[..., Any], signature: Signature, is_float64: bool, flags: dict[str, bool]) -> Trace:
     meta, shapes = signature.meta, signature.shapes
     shared = torch.float64 if is_float64 else torch.float32
@@ -72,7 +78,8 @@ def _trace(function: Callable[..., Any], signature: Signature, is_float64: bool,
             dtype = computed_as(slot, shared)
             inputs.append(Source("input", shapes[slot.name], kind_of_dtype(dtype), at))
             tensors.append(wrap(reading(inputs[-1], dtype), slot.name))
-        result = function(*tensors, **attributes)
+        with answering_type(function, _true_type):
+            result = function(*tensors, **attributes)
         results = list(result) if isinstance(result, tuple | list) and len(meta.outputs) > 1 else [result]
         if len(results) != len(meta.outputs) or not all(isinstance(each, torch.Tensor) for each in results):
             got = ", ".join(type(each).__name__.replace("Traced", "Tensor") for each in results)

@@ -14,8 +14,9 @@ from fusedops._torch import is_forward_mode_enabled
 from fusedops.fusing.arrays import Array
 from fusedops.fusing.context import Context, Unsupported, active, current, is_users
 from fusedops.fusing.functions import FUNCTIONS, METHODS, elementwise, views
-from fusedops.fusing.numbers import Shape, shape_of
+from fusedops.fusing.numbers import shape_of
 from fusedops.fusing.sizes import shape_text
+from fusedops.fusing.trees import mapped
 
 # A loop of fixed length is unrolled. Real operators make under 200 calls, and 2,000 take minutes to compile.
 MAX_CALLS = 2000
@@ -131,16 +132,8 @@ def unwrap(tensor: torch.Tensor) -> Array:
     return tensor._array
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Shape) or not isinstance(value, list | tuple):
-        return function(value)
-    items = [_mapped(function, item) for item in value]
-    return (
-        type(value)(*items) if hasattr(value, "_fields") else list(items) if isinstance(value, list) else tuple(items)
-    )
-
-
 def _answer(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Records one call of torch, and gives its result from the table's `function`."""
     context = current()
     if torch.is_grad_enabled() != context.is_grad_enabled or not is_forward_mode_enabled():
         raise Unsupported(
@@ -154,8 +147,8 @@ def _answer(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwar
     # Private and absent keywords differ between releases of torch, and would change the op's name.
     kwargs = {_ALIASES.get(key, key): value for key, value in kwargs.items() if key[0] != "_" and value is not None}
     given = [args, sorted(kwargs.items())]
-    args, pairs = _mapped(lambda value: unwrap(value) if isinstance(value, torch.Tensor) else value, given)
-    spelled = _mapped(lambda value: [value._name] if isinstance(value, Traced) else value, given)
+    args, pairs = mapped(lambda value: unwrap(value) if isinstance(value, torch.Tensor) else value, given)
+    spelled = mapped(lambda value: [value._name] if isinstance(value, Traced) else value, given)
     context.calls.append(f"{name}{spelled}{'' if context.is_grad_enabled else ' without gradient'}")
     context.is_in_call = True
     try:
@@ -175,9 +168,11 @@ def _answer(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwar
     def wrapped(value: Any) -> Any:
         if not isinstance(value, Array):
             return value
-        return wrap(value if context.is_grad_enabled else elementwise.detach(value), next(names))
+        # A cast to its own dtype returns the very tensor, which keeps its gradient even under no_grad.
+        is_same = name.startswith("Tensor.") and value is args[0] and not kwargs.get("copy")
+        return wrap(value if context.is_grad_enabled or is_same else elementwise.detach(value), next(names))
 
-    return _mapped(wrapped, result)
+    return mapped(wrapped, result)
 
 
 class _Tracer(TorchFunctionMode):

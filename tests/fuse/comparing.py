@@ -11,6 +11,8 @@ TOLERANCES = {
     torch.float16: (2e-3, 50),
     torch.bfloat16: (1.6e-2, 50),
 }
+# Terms near 1 that cancel leave a few ulps of the dtype that they were added in, however small their sum is.
+CANCELLED = {torch.float64: 1e-11, torch.float32: 4e-6, torch.float16: 4e-6, torch.bfloat16: 4e-6}
 
 
 def as_tuple(result):
@@ -47,10 +49,15 @@ def compare(
     layout=torch.clone,
     used=None,
     signed_infinities=True,
+    skips_unread=False,
     function=None,
     **attrs,
 ):
-    """`inputs` are rounded to `dtype` first. Without `signed_infinities`, an infinity may stand for a NaN."""
+    """`inputs` are rounded to `dtype` first. Without `signed_infinities`, an infinity may stand for a NaN.
+
+    torch multiplies the zero gradient of an element that nothing reads by its slope, where the op skips it. So with
+    `skips_unread`, a gradient that is NaN in torch may be a number.
+    """
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
     needs = [True] * len(inputs) if needs is None else needs
     wanted, single = (
@@ -64,8 +71,10 @@ def compare(
         assert got.dtype == (dtype if want.dtype == torch.float64 else want.dtype), what
         allowed = 0
         if want.is_floating_point():
-            allowed = relative * max(largest(want), 1) + of_eager * largest(single[what] - want)
+            allowed = relative * largest(want) + of_eager * largest(single[what] - want) + CANCELLED[dtype]
             got, want = got.double(), want.double().where(want.to(dtype).isfinite(), want.to(dtype).double())
+            if skips_unread and "gradient" in what:
+                got = got.where(~want.isnan(), want)
             if not signed_infinities:
                 got, want = (x.where(x.isfinite(), torch.nan) for x in (got, want))
         torch.testing.assert_close(got, want, rtol=0, atol=allowed, equal_nan=True, msg=f"{what}: {{}}".format)

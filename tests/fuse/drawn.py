@@ -53,7 +53,7 @@ class Drawn:
         self.inputs, self.lines, self.used = [], [], set()
         self.count, self.depth = 0, 1
         self.every_value, self.scanned = [], []
-        self.rounds_before_a_kink = False
+        self.rounds_before_a_kink = self.leaves_elements_unread = False
         self.names = self.rng.sample(NAMES, self.rng.choice([2, 3, 3, 4]))
         self.values = [self.new_input(self.names[:2]), self.new_input(self.names[-self.rng.randint(2, 3) :])]
         for name in self.names:
@@ -230,6 +230,7 @@ class Drawn:
         parts = [Value(self.new_name(), shape, a.degree) for _ in range(int(count))]
         self.emit(f"{', '.join(map(str, parts))} = {a}.{f'chunk({count}, ' if rest else 'unbind('}{dim})")
         self.values += parts
+        self.leaves_elements_unread = True  # if a part has no used output
 
     def join(self):
         a = self.pick(lambda each: 0 < len(each.shape) < MOST_DIMS)
@@ -251,6 +252,7 @@ class Drawn:
             shape[dim], shape[0] = shape[0], shape[dim]
             self.assign(f"{a}.transpose(0, {written})", shape, a.degree)
         elif kind == "index":
+            self.leaves_elements_unread = True
             self.assign(f"{a}[{before}{self.rng.choice([0, -1])}]", a.shape[:dim] + a.shape[dim + 1 :], a.degree)
         else:
             self.assign(f"torch.cat([{a}[{before}1:], 2 * {a}[{before}:1]], {dim})", a.shape, a.degree)
@@ -281,6 +283,7 @@ class Drawn:
     def scan(self):
         rng = self.rng
         first = self.pick(lambda each: len(each.shape) > 1)
+        self.leaves_elements_unread |= first not in self.inputs  # its last slice may feed only an unused carry
         dim = self.dim_of(first)[0]
         self.scanned += [name for name in NAMES if name in first.shape[dim]]
         second = [*first.shape[: dim + 1], *rng.sample(self.names, rng.randrange(2))][:MOST_DIMS]

@@ -51,6 +51,7 @@ ROWS = [
     *("x.softmax(1)", "x.log_softmax(1)", "F.softmin(x, 1)", "x.cumsum(1)", "x.norm(dim=1, keepdim=True)"),
     *("x.norm(1, 1, True)", "(x > 0).any(1, keepdim=True) * y", "(x > 0).all(1, keepdim=True) * y"),
     *("torch.cat([x, x[:, :1], y - 3], 1).amax(1, keepdim=True)", "torch.stack([x, -y, x]).amin(0)"),
+    *("x.norm(math.inf, 1, True)", "x.max()", "(-x[:3]).min()", "(x > 0).any(()) * y", "(x > 0).all([]) * y"),
     *("x.count_nonzero(1)[:, None] * y", "torch.linalg.vecdot(x, y)[:, None]"),
 ]
 FINITE_ROWS = [
@@ -62,12 +63,19 @@ FINITE_ROWS = [
     *("x[:, :3].prod(1, True)", "x[:, :3].flip(1) @ y[:3]", "torch.cross(x[:, :3], y[:, :3], dim=1) @ y[:3]"),
     *("(x @ y.T).diagonal()[:, None]", "x @ y[0].diag()", "F.binary_cross_entropy((x + 2) / 4, y.sigmoid().detach())"),
     *("F.mse_loss(x, y)", "F.kl_div(x, y.exp(), reduction='batchmean')", "x.max() * y.var()"),
+    *("F.normalize(x, dim=None)", "(x @ y.T > 0).diagonal()[:, None] * y"),
     *("F.one_hot(x.argmax(1), x.shape[1]) * y", "x * torch.arange(1, 2 * x.shape[1] + 1, 2) / x.numel() ** 0.5"),
 ]
 INTEGERS = [
     *(f"x {sign} y" for sign in ("+", "-", "*", "//", "%", "&", "|", "^")),
     *("-x", "~x", "x.abs()", "x.sign()", "x ** 3", "x.clamp(-5, 2**60 + 1)", "torch.maximum(x, y)", "torch.fmod(x, y)"),
     *("torch.div(x, y, rounding_mode='trunc')", "(x == y).long()", "(x.int() * y.int()).long()", "x.cumsum(1)"),
+    *(
+        "(x.to(torch.uint8) == -1).long()",
+        "(x.to(torch.uint8).any(1, keepdim=True) - 2).long()",
+        "F.threshold(x, 1, 4)",
+    ),
+    *("torch.einsum('rc->r', x.to(torch.uint8))[:, None]", "(x % 100 * torch.scalar_tensor(2**24 + 1)).long()"),
     *("(x.to(torch.uint8) + 200).long()", "x.sum(1, keepdim=True)", "x.amax(1, keepdim=True)", "x.argmin(1)[:, None]"),
 ]
 
@@ -76,7 +84,9 @@ INTEGERS = [
 def table(entries, dtype=""):
     def function(xs, ys):
         rows = zip(entries, xs.unbind(), ys.unbind(), strict=True)
-        return torch.stack([eval(entry, {"torch": torch, "F": F, "x": x, "y": y}).expand_as(x) for entry, x, y in rows])
+        return torch.stack(
+            [eval(entry, {"torch": torch, "F": F, "math": math, "x": x, "y": y}).expand_as(x) for entry, x, y in rows]
+        )
 
     shape = f"{dtype}[{len(entries)}, R, C]"
     return fusedops.fuse(f"xs: {shape}, ys: {shape} -> {shape}")(function)
@@ -136,6 +146,13 @@ def test_other_functions_of_matrices():
     x, y = torch.randint(-4, 5, (2, 7, 19)).double() / 2
     x[2], y[3] = 0, x[4]
     check(FINITE_ROWS, x, y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_a_logarithm_of_a_power_of_its_base_is_whole(dtype):
+    exponents = torch.arange(-37.0, 38, dtype=torch.float64).expand(2, 1, -1) * torch.tensor([3, 1]).view(2, 1, 1)
+    powers = (torch.tensor([2, 10]).view(2, 1, 1) ** exponents).to(dtype)
+    assert table(("x.log2()", "x.log10()"))(powers, powers).tolist() == exponents.tolist()
 
 
 def test_integers_are_exact():

@@ -181,3 +181,24 @@ def test_an_unused_last_carry_has_no_part_in_the_gradients():
         x[final] = 0  # where the root's slope is infinite
         compare(both_ways, [x, *inputs[1:]], used=[output])
         assert torch.autograd.grad(both_ways(x.requires_grad_(), *inputs[1:])[output].sum(), x)[0].isfinite().all()
+
+
+def test_a_nan_that_feeds_only_unused_carries_stays_out_of_a_products_gradients():
+    @fusedops.fuse("x: [T, B, H], w: [H, H], u: [H, H] -> [T, B, H], [B, H], [B, H]")
+    def delayed(x, w, u):
+        def step(carry, x_t):
+            newer, older = carry
+            return (torch.tanh(x_t @ w + newer @ u), newer), older
+
+        zeros = torch.zeros_like(x[0])
+        (newer, older), ys = scan(step, (zeros, zeros), x)
+        return ys, newer, older
+
+    x, w, u = (torch.randn(shape, dtype=torch.float64) for shape in ((5, 2, 3), (3, 3), (3, 3)))
+    for step in (-1, -2, -3):
+        spoilt = x.clone()
+        spoilt[step, 0, 1] = math.nan
+        for used in (None, [0], [1], [2], [0, 2]):
+            compare(delayed, [spoilt, w, u], used=used)
+    u[0, 0] = math.inf
+    compare(delayed, [x[:2], w, u], used=[0])

@@ -7,7 +7,7 @@ import torch
 
 from fusedops.fusing.arrays import Array
 from fusedops.fusing.context import Unsupported
-from fusedops.fusing.functions.elementwise import clamp, mul, numeric, primitive, real, sloped
+from fusedops.fusing.functions.elementwise import cast, clamp, mul, numeric, primitive, real, sloped
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.functions.views import chunk
 from fusedops.fusing.graph import Node, apply, constant, where
@@ -32,6 +32,14 @@ def relu(input: Array, inplace: bool = False) -> Array:
 def leaky_relu(input: Array, negative_slope: Any = 0.01, inplace: bool = False) -> Array:
     _refuse_in_place(inplace)
     return real(lambda x, slope: x * where(x > 0, 1, slope), input, negative_slope)
+
+
+@implements("F.threshold")
+def threshold(input: Array, threshold: Any, value: Any, inplace: bool = False) -> Array:
+    _refuse_in_place(inplace)
+    if input.kind != "real":
+        threshold, value = cast(threshold, input.dtype), cast(value, input.dtype)
+    return numeric(lambda x, limit, low: where(x <= limit, low, x), input, threshold, value)
 
 
 @implements("F.hardtanh")

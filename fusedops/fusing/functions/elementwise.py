@@ -13,6 +13,7 @@ from fusedops.fusing.arrays import Array, Value, as_real, kind_of_dtype, pointwi
 from fusedops.fusing.context import Unsupported, current
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.graph import Kind, Node, added, apply, constant, equal, is_nan, where
+from fusedops.fusing.numbers import Number, kind_of
 
 Formula = Callable[..., Node]
 
@@ -25,10 +26,11 @@ def real(function: Formula, *values: Value) -> Array:
 def numeric(function: Formula, *values: Value) -> Array:
     """Integers stay integers."""
     dtype = promoted(*values)
-    return pointwise(function, values, dtype, _counted(dtype))
+    return pointwise(function, values, dtype, _arithmetic_kind(dtype))
 
 
-def _counted(dtype: torch.dtype) -> Kind:
+def _arithmetic_kind(dtype: torch.dtype) -> Kind:
+    """Truths count as 0 and 1."""
     return "real" if dtype.is_floating_point else "int"
 
 
@@ -56,7 +58,11 @@ def _define_binary(names: str, function: Callable[[Value, Value], Array], reflec
 
 
 def _define_comparison(names: str, function: Formula) -> None:
-    _define_binary(names, lambda a, b: pointwise(function, (a, b), torch.bool, _counted(promoted(a, b))))
+    def compare(a: Value, b: Value) -> Array:
+        dtype = promoted(a, b)  # in which 0.1 is rounded as a tensor's 0.1 was
+        return pointwise(function, (cast(a, dtype), cast(b, dtype)), torch.bool, _arithmetic_kind(dtype))
+
+    _define_binary(names, compare)
 
 
 def _define_logic(name: str) -> None:
@@ -78,6 +84,18 @@ def _reciprocal(x: Node) -> Node:
     return sloped(1 / x, x, -((1 / x) * (1 / x)))
 
 
+def _logarithm(base: int, input: Array) -> Array:
+    """Whole at the powers of the base, as floor(log2(x)) needs, where the quotient alone can be an ulp short."""
+    error = 1.5 * torch.finfo(torch.promote_types(as_real(input.dtype), torch.float32)).eps
+
+    def formula(x: Node) -> Node:
+        y = apply("log", x) / math.log(base)
+        whole = apply("round", y)
+        return apply("grafted", where(apply("abs", y - whole) <= apply("abs", whole) * error, whole, y), y)
+
+    return real(formula, input)
+
+
 def _truncated(x: Node) -> Node:
     return where(x < 0, -apply("floor", -x), apply("floor", x))
 
@@ -92,8 +110,8 @@ _define_real("sigmoid special.expit", primitive("sigmoid"))
 _define_real("special.ndtr", primitive("normal_cdf"))
 _define_real("erfc special.erfc", lambda x: apply("normal_cdf", x * -math.sqrt(2)) * 2)
 _define_real("exp2 special.exp2", lambda x: apply("pow", 2, x))
-_define_real("log2", lambda x: apply("log", x) / math.log(2))
-_define_real("log10", lambda x: apply("log", x) / math.log(10))
+implements("log2")(functools.partial(_logarithm, 2))
+implements("log10")(functools.partial(_logarithm, 10))
 _define_real("rsqrt", _rsqrt)
 _define_real("reciprocal", _reciprocal)
 _define_real("frac", lambda x: x - apply("detach", _truncated(x)))
@@ -289,7 +307,11 @@ def nan_to_num(input: Array, nan: Any = None, posinf: Any = None, neginf: Any = 
 
 @implements("clamp clip")
 def clamp(input: Array, min: Value | None = None, max: Value | None = None, like: Any = torch.clamp) -> Array:
-    """Releases of torch differ in the gradient on a bound and at NaN, so the slopes are read from `like` itself."""
+    """Releases of torch differ in the gradient on a bound and at NaN, so the slopes are measured on `like` itself.
+
+    There is one table of slopes for each order of the bounds: low < high, low == high and low > high. Its columns are
+    x below the bounds, on the first, between them, on the second, above them, and NaN.
+    """
     bounds = {name: bound for name, bound in (("low", min), ("high", max)) if bound is not None}
     if not bounds:
         raise Unsupported("clamp needs min or max")
@@ -348,11 +370,12 @@ implements("clamp_max")(lambda input, max: clamp(input, None, max))
 
 
 def cast(input: Value, dtype: torch.dtype) -> Array:
-    if not isinstance(input, Array):
-        return pointwise(lambda x: x, [input], dtype)
-    if dtype == input.dtype:
+    if isinstance(input, Array) and dtype == input.dtype:
         return input
-    if dtype.is_floating_point and dtype != torch.float64 and input.kind != "bool":
+    is_narrow_real = dtype.is_floating_point and dtype != torch.float64
+    if is_narrow_real and not isinstance(input, Array | Number) and kind_of(input) != "bool":
+        input = torch.tensor(float(input), dtype=torch.float64, device="cpu").to(dtype).item()
+    elif is_narrow_real and isinstance(input, Array | Number) and input.kind != "bool":
         return pointwise(primitive(f"to_{str(dtype).removeprefix('torch.')}"), [input], dtype)
     return pointwise(lambda x: x, [input], dtype)
 

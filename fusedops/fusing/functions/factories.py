@@ -52,13 +52,18 @@ def full_like(input: Array, fill_value: Any, *, dtype: Any = None, device: Any =
     return _filled(input.shape, fill_value, dtype or input.dtype)
 
 
-@implements("torch.tensor torch.as_tensor torch.scalar_tensor")
+@implements("torch.tensor torch.as_tensor")
 def tensor(data: Any, *, dtype: Any = None, device: Any = None) -> Array:
     if isinstance(data, list | tuple):
         return stack([tensor(item, dtype=dtype) for item in data])
     if isinstance(data, Array):
         raise Unsupported("this is a tensor already: write x.to(dtype), or x.detach()")
     return cast(data, dtype or promoted(data))
+
+
+@implements("torch.scalar_tensor", recorded_as="torch.tensor")
+def scalar_tensor(s: Any, *, dtype: Any = None, device: Any = None) -> Array:
+    return tensor(s, dtype=dtype or torch.get_default_dtype())
 
 
 implements("new_tensor")(lambda input, data, *, dtype=None, device=None: tensor(data, dtype=dtype or input.dtype))

@@ -69,7 +69,8 @@ def binary_cross_entropy_with_logits(
         scale = (positive - 1) * y + 1
         by_input = scale * apply("sigmoid", x) - positive * y
         by_target = log_sigmoid_of(-x) - positive * log_sigmoid_of(x)
-        return _with_slopes((1 - y) * x - scale * log_sigmoid_of(x), (x, by_input), (y, by_target))
+        slopes = (x, by_input), (y, by_target), (positive, -y * log_sigmoid_of(x))
+        return _with_slopes((1 - y) * x - scale * log_sigmoid_of(x), *slopes)
 
     losses = real(plain, input, target) if pos_weight is None else real(weighted, input, target, pos_weight)
     return _reduced(losses, reduction, weight)

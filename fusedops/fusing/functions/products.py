@@ -5,9 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from fusedops.fusing.arrays import Array, broadcast_shape, pointwise, promoted, rearranged, reduced
 from fusedops.fusing.context import Unsupported
-from fusedops.fusing.functions.elementwise import add, mul, numeric
+from fusedops.fusing.functions.elementwise import add, cast, mul, numeric
 from fusedops.fusing.functions.reductions import total
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.functions.views import transpose, unsqueeze
@@ -89,8 +91,11 @@ def einsum(equation: str, *operands: Any) -> Array:
             )
             result = pointwise(operator.mul, factors, promoted(result, x), shape=shape)
         labels = [label for label in order if label in wanted or any(label in later for _, later in others[at + 1 :])]
-        result = reduced("sum", result, [dim for dim, label in enumerate(order) if label not in labels], False)
-    return numeric(lambda x: x, _aligned(result, labels, wanted))
+        summed = [dim for dim, label in enumerate(order) if label not in labels]
+        if summed and result.kind != "real" and not others:
+            result = cast(result, torch.int64)  # as in torch.sum
+        result = reduced("sum", result, summed, False)
+    return numeric(lambda x: x, _aligned(result, labels, wanted))  # which wraps a narrow integer
 
 
 implements("outer")(lambda input, vec2: einsum("i,j->ij", input, vec2))

@@ -54,13 +54,15 @@ def _over(op: str, input: Array, dim: Any, keepdim: bool) -> Array:
 
 
 def _beside(op: str, input: Array, dim: Any) -> Array:
-    """Shaped so that it broadcasts against the input."""
+    """The reduction, shaped so that it broadcasts against the input."""
     return _over(op, input, dim, len(_places(input, dim)) < len(input.shape))
 
 
 @implements("sum")
 def total(input: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     input = cast(input, dtype or (input.dtype if input.kind == "real" else torch.int64))
+    if input.kind == "bool":
+        return cast(total(input, dim, keepdim), torch.bool)
     return numeric(lambda x: x, _over("sum", input, dim, keepdim))  # which wraps a narrow integer
 
 
@@ -109,7 +111,7 @@ def vector_norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, 
         raise Unsupported("fuse has the norms of order 1, 2 and infinity: write another with pow and sum")
     if ord == 2:
         return _root(total(mul(x, x), dim, keepdim))
-    return (total if ord == 1 else amax)(absolute(x), dim, keepdim)
+    return total(absolute(x), dim, keepdim) if ord == 1 else _extreme_or_nan("max", absolute(x), dim, keepdim)
 
 
 @implements("norm")
@@ -127,7 +129,8 @@ def linalg_norm(A: Array, ord: Any = None, dim: Any = None, keepdim: bool = Fals
 
 
 @implements("F.normalize")
-def normalize(input: Array, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: None = None) -> Array:
+def normalize(input: Array, p: Any = 2.0, dim: Any = None, eps: Any = 1e-12, out: None = None) -> Array:
+    """torch passes its default dim itself, so an absent one was given as None."""
     return div(input, clamp(vector_norm(input, p, dim, True), eps))
 
 
@@ -145,6 +148,17 @@ def _extreme(op: str, input: Array, dim: Any, keepdim: bool) -> Array:
     return real(primitive("grafted"), values, total(shares, dim, keepdim))
 
 
+def _extreme_or_nan(op: str, input: Array, dim: Any, keepdim: bool) -> Array:
+    """As torch's max(): if the result is NaN, the NaNs share its gradient. amax gives NaN to every element."""
+    values = _extreme(op, input, dim, keepdim)
+    if input.kind != "real":
+        return values
+    chosen = real(lambda x, best: where(equal(x, best) | is_nan(x), 1, 0), input, _beside(op, input, dim))
+    counts = _beside("sum", chosen, dim)
+    shares = real(lambda x, own, count: where(own > 0, sloped(x, x, 1 / count), 0), input, chosen, counts)
+    return real(primitive("grafted"), values, total(shares, dim, keepdim))
+
+
 @implements("amax")
 def amax(input: Array, dim: Any = None, keepdim: bool = False) -> Array:
     return _extreme("max", input, dim, keepdim)
@@ -153,16 +167,15 @@ def amax(input: Array, dim: Any = None, keepdim: bool = False) -> Array:
 implements("amin")(lambda input, dim=None, keepdim=False: _extreme("min", input, dim, keepdim))
 
 
-@implements("any")
-def any_of(input: Array, dim: Any = None, keepdim: bool = False) -> Array:
+def _any_or_all(op: str, input: Array, dim: Any = None, keepdim: bool = False) -> Array:
     ones = cast(cast(input, torch.bool), torch.float32)
-    return pointwise(lambda x: x > 0, [_over("max", ones, dim, keepdim)], torch.bool, "real")
+    if dim not in ((), []):  # which for torch's other reductions means every dimension
+        ones = _over(op, ones, dim, keepdim)
+    return pointwise(lambda x: x > 0, [ones], torch.uint8 if input.dtype == torch.uint8 else torch.bool, "real")
 
 
-@implements("all")
-def all_of(input: Array, dim: Any = None, keepdim: bool = False) -> Array:
-    ones = cast(cast(input, torch.bool), torch.float32)
-    return pointwise(lambda x: x > 0, [_over("min", ones, dim, keepdim)], torch.bool, "real")
+implements("any")(functools.partial(_any_or_all, "max"))
+implements("all")(functools.partial(_any_or_all, "min"))
 
 
 def _positions(input: Array, dim: Any) -> Array:
@@ -202,9 +215,9 @@ def _define_extremes(op: str) -> None:
     def extreme(input: Array, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Array | Extreme:
         if isinstance(other := dim if other is None else other, Array):
             return numeric(primitive(f"{op}imum"), input, other)
-        values = _extreme(op, input, dim, keepdim)
         if dim is None:
-            return values
+            return _extreme_or_nan(op, input, dim, keepdim)
+        values = _extreme(op, input, dim, keepdim)
         if input.kind == "real":  # the gradient goes to the first of the ties
             operands = (input, _first_extreme(op, input, dim, True), _positions(input, dim))
             picked = pointwise(

@@ -41,13 +41,6 @@ implements("count_nonzero")(lambda input, dim=None: reductions.total(cast(input,
 implements("linalg.vecdot")(lambda x, y, *, dim=-1: reductions.total(mul(x, y), dim))
 
 
-@implements("F.threshold")
-def threshold(input: Array, threshold: Any, value: Any, inplace: bool = False) -> Array:
-    if inplace:
-        raise Unsupported("fuse does not support inplace=True: leave it out")
-    return real(lambda x, limit, low: where(x <= limit, low, x), input, threshold, value)
-
-
 @implements("prelu")
 def prelu(input: Array, weight: Array) -> Array:
     """The weight runs along dimension 1."""

@@ -14,11 +14,14 @@ METHODS: dict[str, tuple[str, Callable[..., Any]]] = {}
 _MODULES = {"torch": torch, "F": torch.nn.functional, "special": torch.special, "linalg": torch.linalg}
 
 
-def implements(names: str) -> Callable[[F], F]:
-    """A plain name means whichever of torch, torch.nn.functional and Tensor have it. "Tensor.where" means just that."""
+def implements(names: str, recorded_as: str = "") -> Callable[[F], F]:
+    """A plain name means whichever of torch, torch.nn.functional and Tensor have it. "Tensor.where" means just that.
+
+    A call goes into the op's digest under the first name, or `recorded_as`, so that name may never change.
+    """
 
     def register(function: F) -> F:
-        entry = names.split()[0], function
+        entry = recorded_as or names.split()[0], function
         for name in names.split():
             owner, _, name = name.rpartition(".")
             for module in [owner] if owner else ["torch", "F", "Tensor"]:

@@ -133,9 +133,15 @@ implements("view_as reshape_as")(lambda input, other: reshape(input, shape_of(ot
 
 
 def _offset(value: Any, length: Size) -> Size:
-    """A negative one counts from the end."""
+    """A negative one counts from the end. Its sign is decided here for every call, and a call checks it."""
     offset = size_of(value)
-    return offset if offset.can_reach(ZERO) else length + offset
+    names = dict(length.terms).keys()
+    if offset.can_reach(ZERO) or (names and names <= {name for name, factor in offset.terms if factor > 0}):
+        return offset  # as 2, D or N - k
+    # x[:-k] is empty for k = 0, and not all of x. That is no different if x is then empty too.
+    if offset.constant or length.constant or not names <= dict(offset.terms).keys():
+        require(ZERO - offset - ONE, "an index that counts from the end")
+    return length + offset
 
 
 @implements("narrow")

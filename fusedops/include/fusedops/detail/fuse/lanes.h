@@ -179,6 +179,12 @@ inline int64_t floor_divide(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
+// Python's too: 1 // 0.1 is 9, though 1 / 0.1 rounds to 10.
+inline double floor_divide_reals(double a, double b) {
+  const double rest = std::fmod(a, b);
+  return std::round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+}
+
 template <typename T>
 [[gnu::noinline]] Ints<T> floor_divide(Ints<T> a, Ints<T> b) {
   for (int lane = 0; lane < kLanes<T>; ++lane) {
