@@ -78,7 +78,7 @@ def differentiate(upstream: Mapping[Source, Source]) -> dict[Source, Source]:
                 continue
             for arg, term in zip(each.args, _derivative(each, total), strict=True):
                 if term:
-                    conditions = []
+                    conditions: list[Node] = []
                     for loop in last_steps:
                         term, condition = loop.gated(term, each, arg)
                         conditions += filter(None, [condition])
@@ -140,7 +140,8 @@ class _LastSteps:
         self._tables: list[defaultdict[Node | Source, set[int]]] = []
         carried = {state: set(reached.get(state.last, ())) for state in states if state.last}
         while True:
-            self._tables.append(table := defaultdict(set))
+            table: defaultdict[Node | Source, set[int]] = defaultdict(set)
+            self._tables.append(table)
             for source in sources:
                 for write in source.writes:
                     table[write.value].update(carried.get(source, reached[source]))
