@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch._functorch import utils as functorch_utils
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack, temporarily_pop_interpreter_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
@@ -25,6 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 enable_single_level_autograd_function = functorch_utils.enable_single_level_autograd_function
 OpOverload = torch._ops.OpOverload
+TRACING_TENSORS = FakeTensor, FunctionalTensor  # these stand for plain tensors while a graph is traced
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -314,6 +317,11 @@ def saved_tensors_are_hooked() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def rows_of(x: torch.Tensor) -> torch.Tensor:
+    """The rows of a nested tensor, as a matrix. Any other tensor is returned as it is."""
+    return x.contiguous().values()[: x.numel()].view(-1, x.size(-1)) if x.is_nested else x
+
+
 def nested_like(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """A view of `rows` as a nested tensor, which has the sizes of `x` but for the last."""
     sizes = x._nested_tensor_size().clone()
@@ -328,12 +336,33 @@ no_torch_function: Any = _C._disabled_torch_function_impl
 without_dispatch_modes = _disable_current_modes
 
 
-def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
-    """For a wrapper subclass, whose null pointer C++ code would otherwise follow. torch 2.13 stops only writers."""
+def without_memory(cls: type, shape: Any, strides: Any, offset: int, size: int, message: str, **options: Any) -> Any:
+    """A wrapper subclass that stands for a storage of `size` bytes, and whose null pointer C++ code cannot follow."""
     if hasattr(_C, "_set_storage_data_ptr_access_error_msg"):
+        tensor: torch.Tensor = make_wrapper_subclass(cls, shape, strides, offset, storage_size=size, **options)
         _C._set_storage_data_ptr_access_error_msg(storage_identity(tensor), message)
-    else:
-        _C._set_throw_on_mutable_data_ptr(tensor)
+        return tensor
+    # torch 2.13 stops only writers. Growing the storage moves it to the meta device, where no CPU tensor can view it.
+    tensor = make_wrapper_subclass(cls, shape, strides, offset, storage_size=0, **options)
+    tensor.untyped_storage().resize_(size)
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def hook_set_data(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
+    """While the result lives, `target.data = source` calls `hook(target, source)` if either is a wrapper subclass.
+
+    torch tells the source nothing of the assignment, but asks the dispatcher whether the two are compatible.
+    """
+    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, _C.DispatchKey.PythonTLSSnapshot
+
+    def kernel(keys: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+        hook(target, source)
+        return usual.call_boxed(keys, target, source)
+
+    usual, library = torch.library.get_kernel(op, key), torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, key.name, with_keyset=True)
+    return library
 
 
 # Gives a wrapper subclass the storage and the strides of a dense tensor.
@@ -375,7 +404,7 @@ TensorBase = _C.TensorBase
 OPERATOR_TYPES = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 NATIVE_NAMESPACES = (_C._VariableFunctions, _C._nn)
 ENCODER_FAST_PATH = torch.ops.aten._transformer_encoder_layer_fwd.default
-native_multi_head_attention: Callable[..., Any] = torch._native_multi_head_attention
+ATTENTION_FAST_PATH = torch.ops.aten._native_multi_head_attention.default
 attention_backend: Callable[..., int] = torch._fused_sdp_choice
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 # Not None between two graphs of torch.compile, where Dynamo takes up each function that is called.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedops._torch import nested_like
+from fusedops._torch import nested_like, rows_of
 from fusedops.nn._feedforward_call import FeedForwardCall, Norm
 from fusedops.ops.packed.layers import Projection
 from fusedops.policy import outcomes
@@ -93,7 +93,7 @@ class FeedForwardBlock:
             norm=None if norm is None else Norm(*weight_and_bias(norm), float(norm.eps), self.norm_first),
             add_residual=self.add_residual,
         )
-        rows = x.contiguous().values()[: x.numel()].view(-1, x.size(-1)) if x.is_nested else x
+        rows = rows_of(x)
         if not self._is_frozen(parts):
             out = call.run(rows, process_group)
         elif process_group is None and (frozen := call.run_frozen(rows)) is not None:

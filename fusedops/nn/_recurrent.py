@@ -17,10 +17,10 @@ from fusedops.policy.guards import (
     NOT_INFERENCE,
     call_obstacle,
     dtype_obstacle,
+    holding_obstacle,
     is_autocast,
     is_frozen,
     unusual_tensor,
-    unusual_weight,
 )
 from fusedops.runtime.stored.released import reopen_recurrent_layer
 
@@ -75,10 +75,10 @@ class RecurrentLayer(nn.RNNBase):
         weights: list[Any] = list(self.parameters())
         if not (self._has_stock_cell() and weights):
             return None
-        return _weights_obstacle(weights, in_call=False) or self._device_obstacle(weights[0], load=False)
+        return holding_obstacle(weights, in_call=False) or self._device_obstacle(weights[0], load=False)
 
     def _call_obstacle(self, x: Any, states: Any, weights: list[Any]) -> str | None:
-        if obstacle := _weights_obstacle(weights, in_call=True) or call_obstacle(x) or dtype_obstacle(x, weights[0]):
+        if obstacle := holding_obstacle(weights, in_call=True) or call_obstacle(x) or dtype_obstacle(x, weights[0]):
             return obstacle
         if states is not None:
             if not isinstance(states, (tuple, list)) or len(states) != len(self._STATE_NAMES):
@@ -170,13 +170,6 @@ class RecurrentLayer(nn.RNNBase):
 
     def __prepare_scriptable__(self) -> NoReturn:
         tools.refuse_script(self, patched=False)
-
-
-def _weights_obstacle(weights: Weights, in_call: bool) -> str | None:
-    for weight in weights:
-        if weight is not None and (kind := unusual_weight(weight, in_call, may_be_frozen=True)):
-            return f"it holds {kind}"
-    return None
 
 
 def _count_sequences(packed: PackedSequence, states: Sequence[Tensor] | None) -> Any:

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
-# The last two stand for plain tensors while torch.export traces.
-PLAIN_TENSORS = ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor")
+from fusedops._torch import TRACING_TENSORS
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, *TRACING_TENSORS)
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def is_plain(tensor: Any) -> bool:
     """Dense, and no subclass with arithmetic of its own, such as a DTensor."""
-    return type(tensor).__name__ in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_plain_on_cpu(tensor: Any) -> bool:

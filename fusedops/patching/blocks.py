@@ -22,9 +22,9 @@ from fusedops.policy.guards import (
     NOT_INFERENCE,
     call_obstacle,
     global_hook_obstacle,
+    holding_obstacle,
     is_autocast,
     is_frozen,
-    unusual_weight,
 )
 from fusedops.policy.limits import TOO_SMALL, is_small_inference
 
@@ -143,9 +143,10 @@ class ProvedBlock:
         proof, values = self._proof(module, _resting_dtypes(module))
         if proof is None or proof.pattern is None:
             return _NOT_RECORDED if proof is None else proof.refusal
-        if obstacle := _weights_obstacle(proof.pattern.tensors, values, in_call=False) or global_hook_obstacle():
+        weights = [values[index] for index in proof.pattern.tensors]
+        if obstacle := holding_obstacle(weights, in_call=False) or global_hook_obstacle():
             return obstacle
-        weight = values[proof.pattern.tensors[0]] if proof.pattern.tensors else torch.empty(0)
+        weight = weights[0] if weights else torch.empty(0)
         return device_obstacle(proof.pattern.operator, weight, weight.dtype, patched=True, load=False)
 
     def judge(self, module: nn.Module, args: Any, kwargs: Any, found: list[Any]) -> Proof | str:
@@ -164,13 +165,14 @@ class ProvedBlock:
         if proof is None or proof.pattern is None:
             return _NOT_RECORDED if proof is None else str(proof.refusal)
         pattern = proof.pattern
-        if obstacle := _weights_obstacle(pattern.tensors, values, in_call=True) or pattern.obstacle(values, x):
+        weights = [values[index] for index in pattern.tensors]
+        if obstacle := holding_obstacle(weights, in_call=True) or pattern.obstacle(values, x):
             return obstacle
-        for index in pattern.tensors:
-            if not (x.is_cpu and values[index].is_cpu) and values[index].device != x.device:
+        for weight in weights:
+            if not (x.is_cpu and weight.is_cpu) and weight.device != x.device:
                 return "its input is not on its weights' device"
         found += values
-        operator = "packed" if pattern.tensors and is_frozen(values[pattern.tensors[0]]) else pattern.operator
+        operator = "packed" if weights and is_frozen(weights[0]) else pattern.operator
         return device_obstacle(operator, x, x.dtype, patched=True, load=True) or proof
 
     def run(self, module: nn.Module, proof: Any, args: Any, kwargs: Any, found: list[Any]) -> Any:
@@ -195,13 +197,6 @@ class ProvedBlock:
         if is_eager and proof.pattern is not None:
             self.operator, self.recent = proof.pattern.operator, (proof,)
         return proof, values
-
-
-def _weights_obstacle(indices: tuple[int, ...], values: list[Any], in_call: bool) -> str | None:
-    for index in indices:
-        if kind := unusual_weight(values[index], in_call, may_be_frozen=True):
-            return f"it holds {kind}"
-    return None
 
 
 def _is_in_order(x: Tensor) -> bool:

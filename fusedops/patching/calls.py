@@ -137,7 +137,7 @@ def _product(ours: Callable[..., Any], left: int, axis: int) -> Callable[..., An
 
 
 def _frozen_product(ours: Callable[..., Any], *args: Any) -> Tensor | None:
-    """A short way to what torch's operators would reach too."""
+    """Calls the packed kernel directly. torch's function would reach it too, but more slowly."""
     if ours is linear.linear and len(args) <= 3:
         return frozen.linear(*args)
     is_addmm = ours is linear.addmm and len(args) == 3 and is_plain(args[1]) and args[1].dim() == 2

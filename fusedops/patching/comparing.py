@@ -94,7 +94,7 @@ def compare(
     device = next((weight.device for weight in model.parameters() if not weight.is_cpu), torch.device("cpu"))
     if device.type == "meta":
         raise ValueError("compare: the model's weights are on the meta device, where nothing is computed")
-    models = {"stock": copy.deepcopy(model), "patched": copy.deepcopy(model)}
+    models = {"stock": _copied(model), "patched": _copied(model)}
     unpatch(models["stock"])
     patch(models["patched"], keep_logits=keep_logits)
     steps = {kind: functools.partial(_run, step, each, model, device) for kind, each in models.items()}
@@ -119,6 +119,21 @@ def compare(
     result = Comparison(differences, errors, in_eval_mode, seconds, speedup, peaks, fused, unfused)
     print(result)
     return result
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    with _CopiesAnyTensor():
+        return copy.deepcopy(model)
+
+
+class _CopiesAnyTensor(TorchFunctionMode):
+    """`deepcopy` refuses sparse CSR tensors and their kin, and computed ones, such as a pruned layer's weight."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function = really_called(function)
+        if function is Tensor.__deepcopy__ and not (args[0].is_leaf and args[0].layout == torch.strided):
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        return function(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -196,7 +211,7 @@ def _errors(
     if all(parameter.dtype == torch.float64 for parameter in model.parameters()):
         return {}
     try:
-        wide = copy.deepcopy(model).double()
+        wide = _copied(model).double()
         unpatch(wide)
         with _without_dropout(wide) if in_eval_mode else contextlib.nullcontext(), _InFloat64():
             exact, _ = _outcome(functools.partial(_run, step, wide, model, device), wide, model, device)

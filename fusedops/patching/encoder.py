@@ -1,7 +1,7 @@
 """In inference, torch runs a `TransformerEncoderLayer` as one operator, unless a function mode is active.
 
 That path has results of its own, such as zeros for padding. So the function mode steps aside, torch chooses its path,
-and a dispatch mode answers the operator.
+and a dispatch mode answers the operator. `MultiheadAttention` has such an operator too, which a frozen weight answers.
 """
 
 import contextlib
@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from fusedops._torch import (
+    ATTENTION_FAST_PATH,
     ENCODER_FAST_PATH,
     TorchDispatchMode,
     native_function,
-    native_multi_head_attention,
     nested_like,
+    rows_of,
 )
 from fusedops.nn._feedforward_call import FeedForwardCall, Norm
 from fusedops.ops._plain_tensors import is_plain_on_cpu
-from fusedops.ops.packed.weight import FrozenWeight
+from fusedops.ops.packed.layers import is_inference
+from fusedops.ops.packed.weight import SHORT_WAYS, FrozenWeight
 from fusedops.patching import calls
 from fusedops.policy import limits, outcomes
 from fusedops.policy.devices import device_obstacle
@@ -38,14 +40,11 @@ def may_take_fast_path(module: Any, args: Any, kwargs: Any) -> bool:
         return False
     if attention is module and len(args) > 1 and args[0] is not args[1]:
         return False
-    if is_frozen_attention(module) and args and not getattr(args[0], "is_nested", False):
-        return False
     weight = getattr(attention, "_parameters", {}).get("in_proj_weight")
     return not (torch.is_grad_enabled() and weight is not None and weight.requires_grad)
 
 
 def is_frozen_attention(module: Any) -> bool:
-    """A function mode keeps it from its fast path, whose operator would unpack its weights."""
     return isinstance(module, nn.MultiheadAttention) and is_frozen(module._parameters.get("in_proj_weight"))
 
 
@@ -96,21 +95,50 @@ def _layer(module: nn.Module, x: Tensor, width: int, heads: int, *rest: Any) -> 
     x = (x if norm_first else normalised(x)).contiguous()
     activation, norm = "gelu" if is_gelu else "relu", Norm(norm2[0], norm2[1], epsilon, norm_first)
     call = FeedForwardCall((weight1, bias1, True), None, (weight2, bias2, True), activation, (0.0, 0.0), norm, True)
-    out = call.run_frozen(_rows(x)) if is_frozen(weight1) else None
-    out = call.run(_rows(x)) if out is None else out
+    out = call.run_frozen(rows_of(x)) if is_frozen(weight1) else None
+    out = call.run(rows_of(x)) if out is None else out
     return nested_like(x, out) if x.is_nested else out
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.contiguous().values()[: x.numel()].view(-1, x.size(-1)) if x.is_nested else x
+def _frozen_attention(
+    x: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Any = None,
+    needs_weights: bool = True,
+    averages: bool = True,
+    mask_type: Any = None,
+) -> tuple[Tensor, Tensor | None] | None:
+    """Takes the arguments of torch's operator, which would unpack the weights. None leaves the call to that."""
+    weights = in_weight, in_bias, out_weight, out_bias
+    if not (x is key is value and is_frozen(in_weight) and is_inference(x, *weights) and x.numel()):
+        return None
+    if not needs_weights:
+        return _self_attention(None, x, heads, weights, mask, mask_type), None
+    if x.is_nested:
+        return None
+    q, k, v = calls.linear_or_torchs(None, x, in_weight, in_bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    scores = (q * q.size(-1) ** -0.5) @ k.mT
+    scores = (scores if mask is None else scores.masked_fill_(~_seen(mask, mask_type), -torch.inf)).softmax(-1)
+    out = calls.linear_or_torchs(None, (scores @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return out, scores.mean(1) if averages else scores
 
 
-def _self_attention(module: nn.Module, x: Tensor, heads: int, weights: Any, mask: Any, mask_type: Any) -> Any:
+SHORT_WAYS[ATTENTION_FAST_PATH] = _frozen_attention
+
+
+def _self_attention(module: nn.Module | None, x: Tensor, heads: int, weights: Any, mask: Any, mask_type: Any) -> Any:
     width = x.size(-1)
     gains = not x.is_nested and mask is None and limits.product_gains(x, width, is_layer=True)
     if not (gains or is_frozen(weights[0])):
-        return native_multi_head_attention(x, x, x, width, heads, *weights, mask, False, True, mask_type)[0]
-    projected = calls.linear_or_torchs(module, _rows(x), *weights[:2]).unflatten(-1, (3, heads, -1))
+        return ATTENTION_FAST_PATH(x, x, x, width, heads, *weights, mask, False, True, mask_type)[0]
+    projected = calls.linear_or_torchs(module, rows_of(x), *weights[:2]).unflatten(-1, (3, heads, -1))
     if not x.is_nested:
         return calls.linear_or_torchs(module, _attend(module, projected, mask, mask_type), *weights[2:])
     sequences = projected.split([len(each) for each in x.unbind()])
@@ -118,9 +146,14 @@ def _self_attention(module: nn.Module, x: Tensor, heads: int, weights: Any, mask
     return nested_like(x, calls.linear_or_torchs(module, attended, *weights[2:]))
 
 
-def _attend(module: nn.Module, projected: Tensor, mask: Any, mask_type: Any) -> Any:
-    """From [batch, length, 3, heads, head width]. torch's operator hides a key wherever its mask is not zero."""
-    seen = None if mask is None else (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
+def _seen(mask: Tensor, mask_type: Any) -> Tensor:
+    """torch's operator hides a key wherever its mask is not zero."""
+    return (mask[:, None, None] if mask_type == _PADDING_MASK else mask) == 0
+
+
+def _attend(module: nn.Module | None, projected: Tensor, mask: Any, mask_type: Any) -> Any:
+    """`projected` is [batch, length, 3, heads, head width]."""
+    seen = None if mask is None else _seen(mask, mask_type)
     out = calls.answer(module, _torch_attention, _torch_attention, (*projected.permute(2, 0, 3, 1, 4), seen), {})
     if seen is not None:  # it gives NaN to a query that sees no key
         out.masked_fill_(~seen.any(-1, keepdim=True), torch.nan)

@@ -51,9 +51,8 @@ class Handle:
         """Unpickling a method asks for it by name."""
         if name.startswith("__") or name == "reference":
             raise AttributeError(name)
-        cls: type = type(self.module())
-        is_method = type(getattr(cls, name, None)) is FunctionType
-        return MethodType(_entry(cls, name), self) if is_method else getattr(self.module(), name)
+        is_method = type(getattr(type(self.module()), name, None)) is FunctionType
+        return _entry_for(self, name) if is_method else getattr(self.module(), name)
 
 
 @dataclass
@@ -71,7 +70,10 @@ class Patch:
     is_on: bool = True  # False once unpatched, if someone's wrapper still holds an entry
 
 
-def _make_entry(cls: Any, name: str) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _make_entry(cls: type, name: str, function: Any) -> Any:
+    """`function` is what the class now has under this name."""
+
     def entry(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         module: Any  # accelerate binds this function to the module itself
         bound: tuple[Any, ...]
@@ -83,7 +85,9 @@ def _make_entry(cls: Any, name: str) -> Any:
         if patch is not None and name in patch.displaced:
             method, bound = patch.displaced[name], ()
         else:
-            method, bound = getattr(type(module), name), (module,)
+            method, bound = getattr(type(module), name, None), (module,)
+            if not is_compiled and method is not function:
+                return _after_class_edit(module, name, function)(*args, **kwargs)
         if patch is None or not patch.is_on:
             return method(*bound, *args, **kwargs)
         if not is_compiled and not dynamo_frame_hook():
@@ -113,18 +117,43 @@ def _make_entry(cls: Any, name: str) -> Any:
             return method(*bound, *args, **kwargs)
 
     entry.__code__ = entry.__code__.replace()  # a copy, for this class alone
-    functools.update_wrapper(entry, getattr(cls, name), updated=())
-    entry.__name__ = name
-    with contextlib.suppress(ValueError):
-        entry.__signature__ = inspect.signature(getattr(cls, name))  # type: ignore[attr-defined]
+    _describe_as(entry, name, function)
     return entry
 
 
-_entry: Callable[[Any, str], Any] = functools.lru_cache(maxsize=1024)(_make_entry)
+def _describe_as(entry: Any, name: str, function: Any) -> None:
+    """Private attributes are left out: torch's marks, such as the one for Dynamo, would make it skip the entry."""
+    functools.update_wrapper(entry, function, updated=())
+    vars(entry).update({key: value for key, value in vars(function).items() if not key.startswith("_")})
+    entry.__name__, entry._fusedops_function = name, function
+    if name != "forward" and torch.__version__ < "2.13":
+        # BERT calls `inspect.signature` on its helper. There this Dynamo can read neither a Signature nor real globals.
+        inner = inspect.unwrap(function)
+        entry.__wrapped__ = FunctionType(inner.__code__, {}, name, inner.__defaults__, inner.__closure__)
+    else:
+        with contextlib.suppress(ValueError):
+            entry.__signature__ = inspect.signature(function)
+
+
+def _entry_for(handle: Handle, name: str) -> MethodType:
+    cls: type = type(handle.module())
+    return MethodType(_make_entry(cls, name, getattr(cls, name)), handle)
+
+
+def _after_class_edit(module: Any, name: str, function: Any) -> Any:
+    """What an entry that was made for `function` must call, once the module's class has something else."""
+    state = vars(module)
+    if not _has_entry(state, name) or state[name]._fusedops_function is not function:
+        return MethodType(function, module)  # someone kept the entry, as one keeps a bound method to wrap it
+    now = inspect.getattr_static(type(module), name)
+    if type(now) is FunctionType:
+        state[name] = _entry_for(state[PATCH].handle, name)
+        return state[name]
+    return now.__get__(module, type(module)) if hasattr(type(now), "__get__") else now
 
 
 def _run_eagerly(module: Any, name: str, args: Any, kwargs: Any) -> Any:
-    return _entry(type(module), name)(module, *args, **kwargs)
+    return _entry_for(Handle(module), name)(*args, **kwargs)
 
 
 def _copy_or_same(handle: Any, module: Any, called: Any) -> Any:
@@ -149,7 +178,8 @@ def can_have_entries(module: nn.Module) -> bool:
     """False for a class with its own way of copying, such as a scripted or compiled module: copies get no entries."""
     cls: Any = type(module)
     copies_itself = cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__
-    if copies_itself or hasattr(cls, "__copy__") or isinstance(module, torch.jit.ScriptModule):
+    copies_itself |= any(hasattr(cls, name) for name in ("__copy__", "__getnewargs__", "__getnewargs_ex__"))
+    if copies_itself or isinstance(module, torch.jit.ScriptModule):
         return False
     return type(inspect.getattr_static(cls, "forward")) is FunctionType and cls.forward is not nn.Module.forward
 
@@ -164,9 +194,9 @@ def attach(module: Any, role: str, names: Iterable[str]) -> Patch:
     for name in names:
         # On a module that was patched before, anything else under this name is a wrapper around our entry.
         if is_new or name not in state:
-            if is_replaced(module, name) and not _is_entry(state[name]):
+            if is_replaced(module, name):
                 patch.displaced[name] = state[name]
-            state[name] = MethodType(_entry(type(module), name), patch.handle)
+            state[name] = _entry_for(patch.handle, name)
     return patch
 
 
@@ -184,7 +214,7 @@ def detach(module: nn.Module) -> None:
     state = vars(module)
     if PATCH not in state:
         return
-    if "forward" not in state or _is_entry(state["forward"]):
+    if "forward" not in state or _has_entry(state, "forward"):
         stock = without_entries(module)
         for name in state.keys() - stock.keys():
             del state[name]
@@ -200,25 +230,27 @@ def without_entries(module: nn.Module) -> dict[str, Any]:
     if patch := state.pop(PATCH, None):
         for name in _instance_methods(patch.handle):
             state.pop(name, None)
-        for name in ("forward", *patch.blocks):
-            if _is_entry(state.get(name)):
+        for name in {"forward", *patch.blocks}:
+            if _has_entry(vars(module), name):
                 del state[name]
                 state |= {name: patch.displaced[name]} if name in patch.displaced else {}
     return state
 
 
-def _is_entry(value: Any) -> bool:
-    return type(value) is MethodType and type(value.__self__) is Handle
+def _has_entry(state: dict[str, Any], name: str) -> bool:
+    """Whether an instance's dictionary has its own entry for `name`. The user may have put any other entry there."""
+    value, patch = state.get(name), state.get(PATCH)
+    return type(value) is MethodType and patch is not None and value.__self__ is patch.handle and value.__name__ == name
 
 
 def _rebound(copy: nn.Module) -> nn.Module:
     """Gives a shallow copy entries of its own."""
     state, handle = vars(copy), Handle(copy)
     old = state[PATCH]
-    state[PATCH] = replace(old, handle=handle, displaced=dict(old.displaced), blocks=dict(old.blocks))
-    for name in ("forward", *old.blocks):
-        if _is_entry(state.get(name)):
+    for name in {"forward", *old.blocks}:
+        if _has_entry(state, name):
             state[name] = MethodType(state[name].__func__, handle)
+    state[PATCH] = replace(old, handle=handle, displaced=dict(old.displaced), blocks=dict(old.blocks))
     state.update({name: method for name, method in _instance_methods(handle).items() if name in state})
     return copy
 
@@ -239,7 +271,10 @@ def _replicate(handle: Handle) -> nn.Module:
 
 
 def _convert(handle: Handle, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    """torch swaps a tensor subclass for a new one even if `.to` leaves it as it is, and fails if anything holds it."""
+    """The instance's `_apply`, which leaves a frozen weight alone when `.to` would not change it.
+
+    torch's own swaps every tensor subclass for a new one, and fails if a graph or a view holds the old one.
+    """
 
     def convert(tensor: Tensor) -> Tensor:
         converted = function(tensor)

@@ -4,16 +4,16 @@ Pickles name `_unpack_state`.
 """
 
 import ctypes
+import itertools
 import mmap
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedops._torch import has_address, storage_identity
+from fusedops._torch import has_address
 from fusedops.nn import FeedForward, GateAttention, GatedFeedForward
 from fusedops.ops.packed.weight import FORMATS, INT8, PANEL_OUTPUTS, FrozenWeight, become, pack
 from fusedops.patching import entries
@@ -21,6 +21,7 @@ from fusedops.patching.blocks import ProvedBlock
 from fusedops.patching.registering import registration_of
 from fusedops.policy.devices import device_obstacle
 from fusedops.policy.guards import CONV1D, PATCH, definer, is_frozen
+from fusedops.runtime.calling.overlap import AddressRanges, address_range
 
 # Any code but torch's layers may make these calls, from any helper.
 _ANSWERED_IN_INFERENCE = ("sdpa", "linear", "matmul", "rms_norm", "cross_entropy")
@@ -44,11 +45,11 @@ _copies: "weakref.WeakValueDictionary[tuple[int, int], Tensor]" = weakref.WeakVa
 
 def pack_weights(model: nn.Module, format: str | None) -> dict[str, str]:
     """Returns why each weight that stays dense does, by the path of its module."""
-    shared, reasons, chosen = _sharing_memory(model), {}, []
+    memory, reasons, chosen = _memory_of(model), {}, []
     kept = {each for module in model.modules() if _reads_dense_weights(module) for each in module.modules()}
     for path, module in model.named_modules():
         weights, is_out_by_in = _matrices(module), definer(module) != CONV1D
-        obstacles = (_obstacle(module, weight, is_out_by_in, shared) for weight in weights)
+        obstacles = (_obstacle(module, weight, is_out_by_in, memory) for weight in weights)
         if weights and module in kept:
             reasons[path] = "its block's operator takes dense weights"
         elif obstacle := next(filter(None, obstacles), None):
@@ -75,7 +76,7 @@ def _pack(weight: Tensor, format: str, is_out_by_in: bool) -> None:
 
 
 def _page_out(address: int, size: int) -> None:
-    """A checkpoint stays mapped while any of its tensors lives. This frees the pages, and keeps what they hold."""
+    """Frees a weight's pages of a memory-mapped checkpoint, which other tensors keep mapped. Their content is kept."""
     skipped = address % mmap.PAGESIZE
     _LIBC.madvise(ctypes.c_void_p(address - skipped), ctypes.c_size_t(size + skipped), _MADV_PAGEOUT)
 
@@ -97,14 +98,14 @@ def _reads_dense_weights(module: Any) -> bool:
     return is_other_cell or isinstance(module, GateAttention) or registration_of(type(module)) is not None
 
 
-def _obstacle(module: nn.Module, weight: Tensor, is_out_by_in: bool, shared: set[int]) -> str | None:
+def _obstacle(module: nn.Module, weight: Tensor, is_out_by_in: bool, memory: AddressRanges) -> str | None:
     if is_frozen(weight):
         return None
     if type(weight) is not nn.Parameter or weight.layout != torch.strided or weight.dim() != 2:
         return f"its weight is no ordinary matrix, but a {type(weight).__name__}"
     if not weight.is_cpu or weight.dtype not in FORMATS:
         return f"its weight is {weight.dtype} on {weight.device}"
-    if id(weight) in shared:
+    if memory.meeting(address_range(weight)) > 1:
         return "its weight shares memory with another tensor"
     outputs, inputs = weight.shape if is_out_by_in else weight.shape[::-1]
     if outputs < PANEL_OUTPUTS or inputs < (1 if isinstance(module, nn.RNNBase) else PANEL_OUTPUTS):
@@ -112,17 +113,15 @@ def _obstacle(module: nn.Module, weight: Tensor, is_out_by_in: bool, shared: set
     return device_obstacle(None, weight, weight.dtype, patched=True, load=False)
 
 
-def _sharing_memory(model: nn.Module) -> set[int]:
-    """The ids of the model's tensors that overlap another. Packing one would part them."""
-    held = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
-    spans = defaultdict(list)
-    for key, tensor in {id(each): each for each in (*model.parameters(), *model.buffers(), *held)}.items():
-        if not nn.parameter.is_lazy(tensor) and has_address(tensor) and tensor.numel():
-            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-            start = int(tensor.storage_offset()) * tensor.itemsize
-            spans[storage_identity(tensor)].append((start, start + (last + 1) * tensor.itemsize, key))
-    pairs = ((one, other) for group in spans.values() for one in group for other in group if one is not other)
-    return {one[2] for one, other in pairs if one[0] < other[1] and other[0] < one[1]}
+def _memory_of(model: nn.Module) -> AddressRanges:
+    """One range for each of the model's tensors. Packing a weight that overlaps another tensor would part the two."""
+    values = [value for module in model.modules() for value in vars(module).values()]
+    inner = (
+        each.values() if isinstance(each, dict) else each for each in values if isinstance(each, (dict, list, tuple))
+    )
+    held = itertools.chain(model.parameters(), model.buffers(), values, *inner)
+    tensors = {id(each): each for each in held if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)}
+    return AddressRanges(address_range(each) for each in tensors.values() if each.is_cpu and has_address(each))
 
 
 def watch_owners(model: nn.Module) -> None:
@@ -135,7 +134,10 @@ def watch_owners(model: nn.Module) -> None:
 
 
 def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Tied weights share one copy, by which `save_pretrained` knows them. `keep_vars` asks for the parameters."""
+    """Puts plain copies into a state dict, unless `keep_vars` asked for the parameters themselves.
+
+    Tied weights share one copy, which is how `save_pretrained` knows that they are tied.
+    """
     for name, value in state.items():
         if type(value) is FrozenWeight and not isinstance(value, nn.Parameter):
             key, dense = (id(state), id(value._bytes)), value.dense()
@@ -149,7 +151,7 @@ def _are_equal(one: Tensor, other: Tensor) -> bool:
 
 
 def unpack_weights(module: nn.Module) -> None:
-    for weight in module._parameters.values():
+    for weight in (*module._parameters.values(), *module._buffers.values()):
         if type(weight) is FrozenWeight:
             with torch.inference_mode(False):
                 become(weight, weight.dense())
@@ -158,7 +160,7 @@ def unpack_weights(module: nn.Module) -> None:
 
 
 def build_kernels(model: nn.Module) -> None:
-    """One that cannot be built is left to torch, as under `patch`."""
+    """Builds each operator that inference may call. One that fails to build is left to torch, as under `patch`."""
     if not any(parameter.is_cpu for parameter in model.parameters()):
         return
     for operator in dict.fromkeys(name for module in model.modules() for name in _operators(module)):
@@ -166,7 +168,7 @@ def build_kernels(model: nn.Module) -> None:
 
 
 def _operators(module: Any) -> Iterator[str]:
-    """Those that the module may call without gradients, apart from the packed ones and its children's."""
+    """The operators that the module may call without gradients, apart from the packed ones and its children's."""
     if str(type(module).forward.__module__).partition(".")[0] not in ("torch", "fusedops"):
         yield from _ANSWERED_IN_INFERENCE
     yield from (operator for kind, operator in _OPERATORS.items() if isinstance(module, kind))

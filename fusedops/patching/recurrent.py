@@ -16,7 +16,14 @@ from fusedops.ops.packed.layers import takes_recurrence
 from fusedops.ops.rnn import rnn_layer
 from fusedops.policy import outcomes
 from fusedops.policy.devices import device_obstacle, dropout_obstacle
-from fusedops.policy.guards import NOT_INFERENCE, dtype_obstacle, is_autocast, is_frozen, unusual_tensor, unusual_weight
+from fusedops.policy.guards import (
+    NOT_INFERENCE,
+    dtype_obstacle,
+    holding_obstacle,
+    is_autocast,
+    is_frozen,
+    unusual_tensor,
+)
 from fusedops.policy.limits import recurrence_obstacle
 
 KIND = "recurrence"
@@ -28,8 +35,8 @@ def layer_obstacle(layer: Any) -> str | None:
     """Why this layer of torch's cannot run on our kernels whatever its input, or None."""
     # Not the weights by name, since reading a parametrized one would run the user's code.
     weights: list[nn.Parameter] = list(layer.parameters())
-    if kind := next(filter(None, (unusual_weight(weight, False, may_be_frozen=True) for weight in weights)), None):
-        return f"it holds {kind}"
+    if obstacle := holding_obstacle(weights, in_call=False):
+        return obstacle
     if not weights:
         return None
     operator, weight = layer.mode.lower().partition("_")[0], weights[0]
@@ -90,9 +97,8 @@ def _answer(function: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any
 
 
 def _tensors_obstacle(x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]) -> str | None:
-    for weight in weights:
-        if kind := unusual_weight(weight, True, may_be_frozen=True):
-            return f"it holds {kind}"
+    if obstacle := holding_obstacle(weights, in_call=True):
+        return obstacle
     for name, tensor in (("its input", x), *(("its first state", state) for state in states)):
         if kind := unusual_tensor(tensor):
             return f"{name} is {kind}"

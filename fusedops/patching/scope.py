@@ -127,7 +127,7 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
 
 
 def frozen_linear(module: Any, method: Any, x: Any) -> Tensor | None:
-    """The shortest way for a stock linear layer with a frozen weight, in a call that nothing watches or records."""
+    """Runs a stock linear layer on its frozen weight directly. None if a mode, tracer or autograd must see the call."""
     parameters = module._parameters
     weight, bias = parameters.get("weight"), parameters.get("bias")
     if type(weight) is not FrozenWeight or "bias" not in parameters or is_intercepted():

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fusedops._torch import is_in_backward, traced_as_constant
+from fusedops._torch import TRACING_TENSORS, is_in_backward, traced_as_constant
 from fusedops.build import BuildError, backends, cuda, toolchain
 from fusedops.ops import _builtin, _sources
 from fusedops.ops._proof import ProofError
@@ -33,9 +33,7 @@ def device_obstacle(operator: str | None, x: Tensor, dtype: torch.dtype, *, patc
 
     With `operator=None`, only the device is judged, and not whether anything builds.
     """
-    needs_kernels = (
-        operator is not None and not x.is_meta and type(x).__name__ not in ("FakeTensor", "FunctionalTensor")
-    )
+    needs_kernels = operator is not None and not x.is_meta and type(x) not in TRACING_TENSORS
     # One of our own layers lets its operator raise the error of a failed build.
     return _device_obstacle(operator or "", x.device, dtype, patched, patched and needs_kernels, load)
 

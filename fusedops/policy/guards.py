@@ -5,7 +5,7 @@ torch.compile traces it. Each `*_obstacle` returns the reason why not, or None.
 """
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from types import MethodType
 from typing import Any
 
@@ -113,6 +113,14 @@ def weights_obstacle(path: str, child: nn.Module, in_call: bool, may_be_frozen: 
     return None
 
 
+def holding_obstacle(weights: Iterable[Any], in_call: bool) -> str | None:
+    """For a block or layer whose operator takes frozen weights too. None among `weights` is an absent one."""
+    for weight in weights:
+        if weight is not None and (kind := unusual_weight(weight, in_call, may_be_frozen=True)):
+            return f"it holds {kind}"
+    return None
+
+
 def unusual_weight(tensor: Any, in_call: bool, may_be_frozen: bool = False) -> str | None:
     """What the tensor is, if the kernels cannot take it."""
     # FSDP keeps DTensors between calls, and gathers them into plain tensors for each.
@@ -122,9 +130,8 @@ def unusual_weight(tensor: Any, in_call: bool, may_be_frozen: bool = False) -> s
 
 
 def unusual_tensor(tensor: Any, may_be_mask: bool = False) -> str | None:
-    kind = type(tensor).__name__
-    if kind not in PLAIN_TENSORS:
-        return f"a {kind}"
+    if type(tensor) not in PLAIN_TENSORS:
+        return f"a {type(tensor).__name__}"
     if tensor.layout != torch.strided:
         return f"a tensor of layout {tensor.layout}"
     if tensor.dtype in KERNEL_DTYPES or (may_be_mask and tensor.dtype == torch.bool):

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import fusedops
 from tests.contract.checks import assert_identical
@@ -108,3 +109,11 @@ def test_a_model_may_hold_an_expanded_buffer():
     model.register_buffer("ones", torch.ones(1).expand(4))
     result = fusedops.compare(model, lambda each: each(each.ones), rounds=1)
     assert result.differences == {"results": 0.0}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_model_may_hold_tensors_that_deepcopy_refuses():
+    model = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)
+    model.register_buffer("edges", torch.eye(4).to_sparse_csr())
+    result = fusedops.compare(model, lambda each: each(each.edges @ torch.ones(4, 4)).sum().backward(), rounds=1)
+    assert result.differences == {"gradients": 0.0}

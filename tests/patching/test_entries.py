@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -230,3 +231,77 @@ def test_a_child_that_refers_to_its_parent_can_be_copied():
     fusedops.patch(parent)
     for child in (copy.deepcopy(parent[0]), pickle.loads(pickle.dumps(parent[0]))):
         assert_same(child.owners[0](x), parent(x))
+
+
+class WithHelper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)
+
+    def forward(self, x):
+        return self.helper(x).sin() * self.forward.scale
+
+    forward.scale = 2
+
+    def helper(self, x):
+        return self.down(self.up(x).relu())
+
+
+@pytest.mark.parametrize("name", ["forward", "helper"])
+@pytest.mark.parametrize("is_patched_first", [False, True])
+def test_a_method_taken_from_another_patched_module_stays_that_modules(name, is_patched_first):
+    module, other, x = Scaled(), patched_copy(randomized(WithHelper())), sample(3, WIDTH)
+    if is_patched_first:
+        fusedops.patch(module)
+    module.forward = getattr(other, name)
+    expected = getattr(other, name)(x)
+    for change in (fusedops.patch, fusedops.unpatch):
+        change(module)
+        assert_same([module(x), copy.copy(module)(x)], [expected, expected])
+
+
+def test_a_method_that_was_kept_is_not_changed_by_an_edit_of_the_class():
+    class Edited(WithHelper):
+        pass
+
+    module, x = patched_copy(randomized(Edited())), sample(3, WIDTH)
+    kept, expected = module.helper, module.helper(x)
+    Edited.helper = lambda self, x, factor=2: kept(x) * factor
+    with pytest.warns(UserWarning, match="runs unfused"):
+        assert_same([module.helper(x), kept(x)], [2 * expected, expected])
+    assert inspect.signature(module.helper).parameters.keys() == {"x", "factor"}
+
+
+@pytest.mark.parametrize("helper", [staticmethod(torch.neg), mock.Mock(side_effect=torch.neg)])
+def test_the_class_may_get_any_callable_for_a_method(helper):
+    module, x = patched_copy(randomized(WithHelper())), sample(3, WIDTH)
+    before = module(x)
+    with mock.patch.object(WithHelper, "helper", helper):
+        assert_same(module(x), -2 * x.sin())
+    assert_same(module(x), before)
+
+
+def test_a_class_whose_new_takes_arguments_can_be_copied():
+    class Sized(Scaled):
+        def __new__(cls, size):
+            return super().__new__(cls)
+
+        def __init__(self, size):
+            super().__init__()
+
+        def __getnewargs__(self):
+            return (WIDTH,)
+
+    assert type(copy.deepcopy(patched_copy(Sized(WIDTH)))) is Sized
+
+
+def test_a_subclass_is_not_plain_for_being_called_tensor():
+    class Tensor(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            out = super().__torch_function__(function, types, args, kwargs)
+            return out * 2 if function is F.linear else out
+
+    stock, x = randomized(WithHelper()), sample(3, WIDTH).as_subclass(Tensor)
+    with pytest.warns(UserWarning, match="runs unfused"):
+        assert torch.equal(patched_copy(stock)(x), stock(x))

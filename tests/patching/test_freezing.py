@@ -270,3 +270,22 @@ def test_wrong_arguments():
     with pytest.raises(ValueError, match="infinity or NaN in `1`"):
         fusedops.freeze(model, "int8")
     assert type(model[0].weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("masks", [(), ("key_padding_mask",), ("key_padding_mask", "attn_mask")])
+def test_self_attention_gives_the_results_of_torchs_fast_path(need_weights, masks, never_unpacks):
+    """Those are contiguous, and NaN for a query that sees no key. torch's other path differs in both."""
+    models, x = frozen_and_stock(nn.MultiheadAttention(32, 2, batch_first=True)), torch.randn(2, 5, 32)
+    hidden = {"key_padding_mask": torch.arange(10).view(2, 5) < 2, "attn_mask": torch.ones(5, 5).triu(1).bool()}
+    options = {"need_weights": need_weights, "average_attn_weights": not masks} | {name: hidden[name] for name in masks}
+    never_unpacks()
+    with torch.no_grad():
+        got, expected = (model(x, x, x, **options) for model in models)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4, equal_nan=True, check_stride=True)
+
+
+def test_a_weight_with_a_view_in_a_list_stays_dense():
+    layer = nn.Linear(32, 32)
+    layer.halves = layer.weight.detach().chunk(2)
+    assert "shares memory" in fusedops.freeze(layer).notes[""]

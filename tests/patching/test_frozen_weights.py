@@ -117,6 +117,8 @@ REFUSED = {
     "resize": lambda w: w.data.resize_(3),
     "set": lambda w: w.set_(X),
     "as storage": lambda w: torch.empty(0).set_(w),
+    "as data": lambda w: with_data(w),
+    "a view as data": lambda w: with_data(w.detach().t()),
     "pointer": lambda w: w.data_ptr(),
     "dlpack": lambda w: torch.from_dlpack(w.detach()),
     "numpy": lambda w: w.detach().numpy().fill(0),
@@ -128,6 +130,44 @@ def test_what_cannot_take_effect_raises(name, layers):
     with torch.no_grad(), pytest.raises((RuntimeError, ValueError), match=r"frozen|read-only"):
         REFUSED[name](layers[0].weight)
     assert_same(*layers)
+
+
+def test_no_dense_tensor_can_view_its_storage(layers):
+    weight = layers[0].weight.detach()
+    for source in (weight, weight.untyped_storage()):
+        with pytest.raises(RuntimeError):
+            torch.empty(0).set_(source, 0, (48, 48)).sum()
+    with pytest.raises(RuntimeError):
+        weight.untyped_storage().share_memory_()
+
+
+def test_its_data_is_copied_when_it_is_assigned(layers):
+    got, expected = (with_data(layer.weight.data.mul_(2)) for layer in layers)
+    assert type(got) is torch.Tensor and torch.equal(got, expected)
+
+
+def test_a_collective_is_refused(layers):
+    group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
+    with pytest.raises(RuntimeError, match="cannot send or receive a frozen weight"):
+        group.broadcast([layers[0].weight.detach()])
+
+
+def test_accelerate_can_replace_it(layers):
+    accelerate = pytest.importorskip("accelerate")
+    for layer in layers:
+        accelerate.utils.set_module_tensor_to_device(layer, "weight", "cpu", value=X.T @ X)
+    assert_same(*layers)
+
+
+@pytest.mark.parametrize("change", [fusedops.freeze, fusedops.unpatch])
+def test_a_gradient_is_not_lost_in_an_earlier_graph(change):
+    layer = nn.Linear(48, 48)
+    if change is fusedops.unpatch:
+        fusedops.freeze(layer)
+    out = layer(X)
+    change(layer)
+    with pytest.raises(RuntimeError, match="between the forward and the backward"):
+        out.sum().backward()
 
 
 def test_a_write_to_int8_is_rounded_and_a_refused_one_changes_nothing():
@@ -161,6 +201,13 @@ def test_conversions(layers):
     assert fusedops.freeze(frozen).frozen == {"": "bfloat16"} and frozen.weight is weight
     assert_same(frozen, stock)
     assert frozen.to("meta").weight.is_meta
+
+
+def test_unpatch_makes_a_view_in_a_buffer_dense(layers):
+    frozen, stock = layers
+    frozen.register_buffer("view", frozen.weight.detach().t())
+    fusedops.unpatch(frozen)
+    assert type(frozen.view) is torch.Tensor and torch.equal(frozen.view, stock.weight.t())
 
 
 def saved_and_loaded(value):

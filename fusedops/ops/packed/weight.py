@@ -8,6 +8,7 @@ Pickles name `_reopen` and `Packing`.
 """
 
 import copy
+import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
@@ -26,7 +27,7 @@ INT8 = "int8"
 FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 _aten = torch.ops.aten
-_OWN_ATTRIBUTES = ("_bytes", "_packing", "_whole", "_is_param")
+_OWN_ATTRIBUTES = ("_bytes", "_packing", "_whole", "_has_copy", "_is_param")
 _GRADIENT_HOOK = "fusedops.freeze"
 _NO_MEMORY = (
     "fusedops: a frozen weight has no dense memory to read or share. `clone()` and `state_dict()` give plain copies, "
@@ -55,24 +56,35 @@ class FrozenWeight(Tensor):
     _bytes: Tensor
     _packing: Packing
     _whole: bool | None  # for the whole weight, whether it is seen as [outputs, inputs]
+    _has_copy: bool
 
     __torch_function__ = _torch.no_torch_function
 
-    def __new__(
-        cls, bytes: Tensor, packing: Packing, shape: Any, strides: Any, offset: int, dtype: Any, lent: Any = None
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        """accelerate and others replace a parameter with `type(old)(data, requires_grad=...)`."""
+        return nn.Parameter(data, requires_grad)
+
+    @classmethod
+    def of(
+        cls, bytes: Tensor, packing: Packing, shape: Any, strides: Any, offset: int, dtype: Any, copy: Any = None
     ) -> Any:
-        self: Any = _torch.make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=bytes.device)
-        self._bytes, self._packing = bytes, packing
-        if lent is None:
-            _torch.forbid_memory_access(self, _NO_MEMORY)
+        """With a dense `copy`, it has a storage for another tensor to take. See `_before_set_data`."""
+        _watch_set_data()
+        self: Any
+        options = {"dtype": dtype, "device": bytes.device}
+        if copy is None:
+            size = packing.outputs * packing.inputs * packing.dtype.itemsize
+            self = _torch.without_memory(cls, shape, strides, offset, size, _NO_MEMORY, **options)
         else:
-            _torch.lend_storage(self, lent)
+            self = _torch.make_wrapper_subclass(cls, shape, strides, offset, **options)
+            _torch.lend_storage(self, copy)
+        self._bytes, self._packing, self._has_copy = bytes, packing, copy is not None
         whole = range(packing.outputs)
         self._whole = next((order for order in (True, False) if self._outputs(order) == whole), None)
         return self
 
     def _outputs(self, is_out_by_in: bool) -> range | None:
-        """Which outputs it holds, if it is a matrix in this order with all the inputs of some."""
+        """If it is a run of whole outputs, seen as [outputs, inputs] or else transposed: which outputs. Or None."""
         _, outputs, inputs, dtype, is_stored_so = self._packing
         if self.dim() != 2 or self.dtype != dtype:
             return None
@@ -86,7 +98,7 @@ class FrozenWeight(Tensor):
 
     def _viewed(self, *arguments: Any) -> "FrozenWeight":
         with torch.inference_mode(self.is_inference()):  # as for torch's own views
-            return FrozenWeight(self._bytes, self._packing, *arguments)
+            return FrozenWeight.of(self._bytes, self._packing, *arguments)
 
     def _unpack(self) -> Tensor:
         """The whole weight, flat."""
@@ -111,21 +123,22 @@ class FrozenWeight(Tensor):
     @_torch.never_compiled_alone
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if op in _SHORT_WAYS and not kwargs and (out := _SHORT_WAYS[op](*args)) is not None:
+        if op in SHORT_WAYS and not kwargs and (out := SHORT_WAYS[op](*args)) is not None:
             return out
-        # Inference mode leaves these whole, and only their parts tell a view from a copy.
+        # Under inference mode, composite operators arrive whole. Only their parts tell a view from a copy.
         is_nested = any(isinstance(each, Tensor) and each.is_nested for each in args)  # those have their own kernels
         if not is_nested and (out := _torch.run_composite(op, args, kwargs)) is not NotImplemented:
             return out
         if torch.Tag.inplace_view in op.tags or op.overloadpacket in (_aten.set_, _aten.resize_, _aten.resize_as_):
             _refuse(f"a frozen weight does not support {op.overloadpacket.__name__}")
+        if op.namespace == "c10d":  # whose operators write without saying so, and may finish later
+            _refuse("torch.distributed cannot send or receive a frozen weight")
         return _view(op, args, kwargs) if op.is_view and type(args[0]) is cls else _on_copies(op, args, kwargs)
 
     # What does not go through an operator.
 
     @property
     def data(self) -> Tensor:
-        """torch does not tell us of `plain.data = frozen.data`, and takes the storage. So that holds a copy."""
         is_real = _torch.has_address(self._bytes) and not _torch.has_dispatch_modes()
         return self._viewed(*self._geometry(), self.dense()) if is_real else self.detach()
 
@@ -153,6 +166,8 @@ class FrozenWeight(Tensor):
 
     def data_ptr(self) -> NoReturn:
         raise RuntimeError(_NO_MEMORY)
+
+    const_data_ptr = data_ptr
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.data_ptr()
@@ -188,21 +203,35 @@ class FrozenWeight(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "FrozenWeight":
-        return FrozenWeight(inner["_bytes"], Packing(*context[0]), shape, strides, *context[1:])
+        return FrozenWeight.of(inner["_bytes"], Packing(*context[0]), shape, strides, *context[1:])
 
 
 # Assigning this to a frozen weight's `data` leaves it as it is.
 UNCHANGED = torch.empty(0, device="cpu")
 
 
+def _before_set_data(target: Tensor, source: Tensor) -> None:
+    """`target.data = source` takes the source's storage. Only a frozen weight's `data` has one, which holds a copy."""
+    if type(source) is FrozenWeight and type(target) is not FrozenWeight:
+        if not source._has_copy:
+            _refuse("a frozen weight has no memory to share with another tensor, so assign its `clone()`")
+        _torch.lend_storage(source, source.dense())  # the weight may have changed since
+
+
+@functools.cache
+def _watch_set_data() -> Any:
+    """From the first frozen weight on, so that importing fusedops changes nothing in torch."""
+    return _torch.hook_set_data(_before_set_data)
+
+
 def pack(dense: Tensor, format: str, is_out_by_in: bool) -> FrozenWeight:
     matrix = dense.detach() if is_out_by_in else dense.detach().t()
     packing = Packing(format, matrix.shape[0], matrix.shape[1], dense.dtype, is_out_by_in)
-    return FrozenWeight(ops.pack_weight(matrix, format), packing, dense.shape, (dense.shape[1], 1), 0, dense.dtype)
+    return FrozenWeight.of(ops.pack_weight(matrix, format), packing, dense.shape, (dense.shape[1], 1), 0, dense.dtype)
 
 
 def factor_of(weight: Any, is_out_by_in: bool = True) -> Factor | None:
-    """For a frozen weight in this order, or a run of its outputs that begins with a panel."""
+    """None unless `weight` is a frozen weight in this order, or a run of its outputs that starts at a panel."""
     if type(weight) is not FrozenWeight:
         return None
     format, outputs, inputs, _, _ = weight._packing
@@ -240,19 +269,18 @@ def become(tensor: Tensor, value: Tensor) -> None:
     with torch.inference_mode(False):
         new = value.detach()
         new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-        if tensor.grad is not None and (tensor.shape, tensor.dtype, tensor.device) == (
-            new.shape,
-            new.dtype,
-            new.device,
-        ):
+        is_alike = (tensor.shape, tensor.dtype, tensor.device) == (new.shape, new.dtype, new.device)
+        if tensor.grad is not None and is_alike:
             new.grad = tensor.grad
     vars(new).update(_users_attributes(tensor))
     _torch.swap_tensors(tensor, new)
     _guard_gradient(tensor)
+    if new.requires_grad:  # it now is what earlier graphs lead to, so a gradient that reached it would be lost
+        new._backward_hooks = OrderedDict({_GRADIENT_HOOK: _refuse_late_gradient})
 
 
 def _guard_gradient(tensor: Any) -> None:
-    """torch keeps a tensor's hooks on its object, and learns of them when they are assigned."""
+    """Makes a frozen weight refuse a gradient. Assigning the hooks again attaches them to the swapped-in tensor."""
     hooks = tensor._backward_hooks if tensor._backward_hooks is not None else OrderedDict()
     hooks.pop(_GRADIENT_HOOK, None)
     if type(tensor) is FrozenWeight:
@@ -266,6 +294,10 @@ def _refuse_gradient(grad: Tensor) -> NoReturn:
         "fusedops: a frozen weight has no gradient. To train it, call fusedops.unpatch(model); "
         "to train or differentiate something else, call requires_grad_(False) on the frozen weights"
     )
+
+
+def _refuse_late_gradient(grad: Tensor) -> NoReturn:
+    raise RuntimeError("fusedops: a weight was frozen or made dense between the forward and the backward pass")
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -283,7 +315,7 @@ def _users_attributes(tensor: Tensor) -> dict[str, Any]:
 def _reopen(bytes: Tensor, packing: Packing, geometry: Any, needs_grad: bool, is_parameter: bool, state: Any) -> Any:
     if not bytes.is_cpu:
         _refuse(f"a frozen weight opens only on the CPU, got {bytes.device}")
-    weight: Tensor = FrozenWeight(bytes, packing, *geometry)
+    weight: Tensor = FrozenWeight.of(bytes, packing, *geometry)
     weight = nn.Parameter(weight, needs_grad) if is_parameter else weight.requires_grad_(needs_grad)
     vars(weight).update(state)
     _guard_gradient(weight)
@@ -337,8 +369,8 @@ def _transposed(weight: FrozenWeight) -> Tensor | None:
     return weight._viewed(shape[::-1], strides[::-1], *rest) if len(shape) <= 2 else None
 
 
-# Each gives None for a call that it does not take.
-_SHORT_WAYS: dict[Any, Callable[..., Tensor | None]] = {
+# The operators that need no unpacked copy. Each function gives None for a call that it does not take.
+SHORT_WAYS: dict[Any, Callable[..., Any]] = {
     _aten.linear.default: lambda x, weight, bias=None: multiply(x, weight, bias, True),
     _aten.mm.default: lambda x, weight: multiply(x, weight, None, False) if x.dim() == 2 else None,
     _aten.addmm.default: lambda bias, x, weight: multiply(x, weight, bias, False) if x.dim() == 2 else None,
