@@ -51,13 +51,13 @@ class Array:
         current().has_float64 |= dtype == torch.float64
 
     def at(self, index: Index) -> Node:
-        """Each position must lie within one segment."""
+        """The node at this index, each of whose positions must stay within one segment."""
         if index not in self._nodes:
             self._nodes[index] = self._element(index)
         return self._nodes[index]
 
     def segments(self, dim: int) -> list[tuple[Size, Size]]:
-        """As (offset, length)."""
+        """The pieces between a dimension's cuts, as (offset, length)."""
         edges = [ZERO, *self.cuts[dim], self.shape[dim]]
         return [(start, end - start) for start, end in itertools.pairwise(edges)]
 
@@ -157,7 +157,7 @@ def converted(value: Node, kind: Kind) -> Node:
 
 
 def fitted(value: Node, dtype: torch.dtype) -> Node:
-    """In the dtype's kind. A narrow integer wraps."""
+    """The value, converted to the dtype's kind. An integer wraps around at the dtype's limits."""
     value = converted(value, kind_of_dtype(dtype))
     if value.kind != "int" or dtype == torch.int64:
         return value
@@ -172,7 +172,7 @@ def pointwise(
     kinds: Kind | Sequence[Kind] | None = None,
     shape: tuple[Size, ...] | None = None,
 ) -> Array:
-    """The function gets the values' elements in these kinds, which by default are the result's."""
+    """`function` of the broadcast values' elements, which are first converted to `kinds`, by default the result's."""
     shapes = [value.shape for value in values if isinstance(value, Array)]
     shape = broadcast_shape(shapes) if shape is None else shape
     kinds = kinds or kind_of_dtype(dtype)
@@ -191,7 +191,7 @@ def pointwise(
 
 
 def reduced(op: str, x: Array, dims: Sequence[int], keepdim: bool) -> Array:
-    """`dims` are places in the shape."""
+    """One of graph.REDUCTIONS over `dims`, which are places in the shape, with `...` as one."""
     if keepdim and any(x.shape[dim] == REST for dim in dims):
         raise Unsupported("keepdim cannot keep the dimensions of `...`: leave it out, and the result still broadcasts")
     time = current().time
@@ -238,7 +238,7 @@ def narrowed(x: Array, dim: int, start: Size, length: Size) -> Array:
 
 
 def joined(pieces: Sequence[Array], dim: int) -> Array:
-    """The pieces have one dtype."""
+    """torch.cat, of pieces that have one dtype."""
     if len({_with(piece.shape, dim, ONE) for piece in pieces}) > 1:
         shapes = " and ".join(shape_text(piece.shape) for piece in pieces)
         raise Unsupported(f"cannot join tensors of the shapes {shapes}")
@@ -267,7 +267,7 @@ def writes_of(x: Array, time: Axis | None = None) -> list[Write]:
     writes = []
     for spans in itertools.product(*map(x.segments, range(len(x.shape)))):
         lowest = index_over(spans, [time])
-        # Where sizes repeat, other variables may let it share its work with what is written already.
+        # Where two dimensions have one size, swapping their variables may give nodes that are computed already.
         choices = [
             [at, *(Position(at.offset, axis) for axis in sorted(in_use - {time, at.axis}) if axis.size == length)]
             for at, (_, length) in zip(lowest, spans, strict=True)

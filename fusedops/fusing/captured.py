@@ -23,10 +23,10 @@ class Captured:
 
     def __init__(self, function: Any, compiled: Compiled) -> None:
         self._function, self._compiled = function, compiled
-        self._values = _values_of(function)
+        self._values = values_of(function)
 
     def require_unchanged(self) -> None:
-        if torch.compiler.is_dynamo_compiling() or (values := _values_of(self._function)) == self._values:
+        if torch.compiler.is_dynamo_compiling() or (values := values_of(self._function)) == self._values:
             return
         with without_dispatch_modes(), forward_mode_enabled():
             is_same = self._compiled.is_of(self._function)
@@ -39,7 +39,7 @@ class Captured:
         self._values = values
 
 
-def _values_of(function: Any) -> list[Any]:
+def values_of(function: Any) -> list[Any]:
     """The plain values and the functions that its code, and its helpers' code, reach by name."""
     values: list[Any] = []
     seen: set[int] = set()

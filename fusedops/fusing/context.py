@@ -15,22 +15,30 @@ _PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__fi
 
 
 class Unsupported(BaseException):
-    """It becomes a DeclarationError. The function's own `except Exception` must not take another path because of it."""
+    """It becomes a DeclarationError. It is no Exception, so that a `try` in the traced function lets it through."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        if context := active.get():
+            context.refusals.append(self)
 
 
 @dataclass(eq=False)
 class Context:
     calls: list[str] = field(default_factory=list)  # the function's calls of torch, which identify it
     requirements: dict[Size, str] = field(default_factory=dict)  # sizes that may not be negative, and what needs that
-    histories: list[tuple[Size, ...]] = field(default_factory=list)  # shapes of vector states over all steps
-    written: set[Node | Source] = field(default_factory=set)  # what the states and outputs so far compute
+    histories: list[tuple[Size, ...]] = field(
+        default_factory=list
+    )  # [T, *state], for the states that are worth storing
+    written: set[Node | Source] = field(default_factory=set)  # what is computed so far, for later writes to share
     attributes: set[str] = field(default_factory=set)  # those of type int, which may be negative
+    refusals: list[Unsupported] = field(default_factory=list)  # a bare `except:` may have caught them
     has_float64: bool = False
-    uses_rest_size: bool = False
+    uses_rest_size: bool = False  # whether a result depends on how many elements `...` has
     # Inside a scan's step: its loop variable, and what marks the tensors that it makes.
     time: Axis | None = None
     step: object = None
-    is_in_call: bool = False
+    is_in_call: bool = False  # of a table's function, whose own calls of torch are real
     is_grad_enabled: bool = True
 
 

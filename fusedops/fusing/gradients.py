@@ -17,6 +17,7 @@ from fusedops.fusing.graph import (
     Source,
     Write,
     added,
+    apply,
     constant,
     equal,
     inputs_of,
@@ -131,15 +132,17 @@ class _LastSteps:
     def __init__(self, loop: Recurrence, outputs: Iterable[Source], reached: Mapping[Node | Source, Slots]) -> None:
         self._time, self._reached = loop.time, reached
         index = node("index", (), loop.time, "int", [loop.time])
-        self._steps_left = index if loop.reverse else node("scalar", (), (loop.time.size - ONE).cpp, "int") - index
+        left = index if loop.reverse else node("scalar", (), (loop.time.size - ONE).cpp, "int") - index
         sources = [item for item in reached if isinstance(item, Source)]
         nodes = [each for each in nodes_of(outputs) if each in reached]
         states = [source for source in sources if source.recurrence is loop]
 
-        # For 0, 1, 2, ... steps left, the outputs that each node reaches. The last table holds for all earlier steps.
+        # For 0, 1, 2, ... steps left, the outputs that each node reaches, until the tables repeat.
         self._tables: list[defaultdict[Node | Source, set[int]]] = []
         carried = {state: set(reached.get(state.last, ())) for state in states if state.last}
-        while True:
+        seen = []
+        while carried not in seen:
+            seen.append(carried)
             table: defaultdict[Node | Source, set[int]] = defaultdict(set)
             self._tables.append(table)
             for source in sources:
@@ -148,12 +151,12 @@ class _LastSteps:
             for each in reversed(nodes):
                 for arg in _differentiable_inputs(each):
                     table[arg].update(table[each] if loop.time in each.axes else reached[each])
-            before, carried = carried, {state: table[state] for state in states}
-            if carried == before:
-                break
-            if len(self._tables) > len(states):  # states that trade places never settle
-                self._tables.append(defaultdict(set, {item: set(slots) for item, slots in reached.items()}))
-                break
+            carried = {state: table[state] for state in states}
+        # The place of a step's table. Where states trade places, the last few tables take turns.
+        first = seen.index(carried)
+        if (period := len(seen) - first) > 1:
+            left = where(left < first, left, left - apply("floor_divide", left - first, period) * period)
+        self._place = left
         self._products = {each for each in nodes if matrix_factors(each, [loop.time])}
         self._multiplied = {each.args[0] for each in self._products}
         # The chunks of one product, such as an LSTM's gates, are a single step of torch's backward.
@@ -164,7 +167,7 @@ class _LastSteps:
             table.update(dict.fromkeys(group, set().union(*(table[each] for each in group))))
 
     def _outputs_of(self, each: Node) -> list[set[int]]:
-        """By the steps left, without the repeats at the end."""
+        """Its entry in each table, without the repeats at the end."""
         slots = [table[each] for table in self._tables]
         while len(slots) > 1 and slots[-1] == slots[-2]:
             slots.pop()
@@ -176,8 +179,8 @@ class _LastSteps:
         if self._time not in each.axes or all(own >= everywhere for own in slots):
             return None
         cases = []
-        for left, own in enumerate(slots):
-            is_there = self._steps_left >= left if left == len(slots) - 1 else equal(self._steps_left, left)
+        for place, own in enumerate(slots):
+            is_there = self._place >= place if place == len(slots) - 1 else equal(self._place, place)
             cases += [is_there if own >= everywhere else is_there & _is_given(own)] if own else []
         return functools.reduce(operator.or_, cases) if cases else constant(0, "bool")
 

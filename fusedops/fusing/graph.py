@@ -186,7 +186,10 @@ def reduce(op: str, value: Node, axes: Iterable[Axis]) -> Node:
 
 
 def matrix_factors(total: Node, ignored: Iterable[Axis] = ()) -> tuple[Node, Node] | None:
-    """If it is a matrix product: each factor then has an axis of the result that the other lacks."""
+    """The two factors, if this sum is a matrix product: each has an axis of the result that the other lacks.
+
+    The `ignored` axes do not count as such an axis.
+    """
     if total.op != "sum" or total.kind != "real" or total.args[0].op != "mul":
         return None
     a, b = total.args[0].args
@@ -202,7 +205,7 @@ def inputs_of(item: Node | Source) -> list[Node | Source]:
 
 
 def reachable(roots: Iterable[Any], edges: Callable[[Any], Iterable[Any]] = inputs_of) -> list[Any]:
-    """Each item once, and after its edges, except around a cycle."""
+    """All that the roots lead to. An item comes after those that its edges lead to, except around a cycle."""
     seen, order = set(), list[Any]()
     stack = [(None, iter(roots))]
     while stack:
@@ -217,7 +220,7 @@ def reachable(roots: Iterable[Any], edges: Callable[[Any], Iterable[Any]] = inpu
 
 
 def nodes_of(outputs: Iterable[Source]) -> list[Node]:
-    """Each after its arguments."""
+    """Every node that the outputs need, each after its arguments."""
     values = (write.value for item in reachable(outputs) if isinstance(item, Source) for write in item.writes)
     return reachable(values, lambda each: each.args)
 
@@ -235,7 +238,7 @@ class Rewriter:
                 self._copies[old] = self.node(substitute)
             elif old.source:
                 self._copies[old] = load(self.source(old.source), old.data[1])
-            elif args := tuple(map(self.node, old.args)):  # they may have lost axes that only steered a gradient
+            elif args := tuple(map(self.node, old.args)):  # they may have fewer axes now
                 axes = frozenset().union(*(arg.axes for arg in args)) - old.reduced
                 self._copies[old] = node(old.op, args, old.data, old.kind, axes)
             else:

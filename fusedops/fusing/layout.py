@@ -32,7 +32,7 @@ class Layout:
 
         held = [node for node in nodes if node.reduced or node.source]
         held += [factor for node in nodes for factor in self.factors(node) or ()]
-        # The axes that make a tensor large, as I and J do one over all pairs, are taken to be long.
+        # An axis is taken to be long if a large tensor would be small without it, as I and J are in one over all pairs.
         self._long = {
             axis for node in held if not self.is_small(node) for axis in node.axes if self.fits(node.axes - {axis})
         }

@@ -33,8 +33,11 @@ class Access:
 
 @dataclass(eq=False)
 class Plan:
-    """A task's memory. It has no result if its own statement is its only reader. One that reduces across blocks
-    writes to `partial`, and `merged` is all of that."""
+    """Where a task reads and writes.
+
+    `result` is None if only its own statement reads it. A task that reduces across blocks writes one worker's share to
+    `partial`, and `merged` covers the shares of all workers.
+    """
 
     region: Nest | None
     statement: list[Task]

@@ -66,6 +66,14 @@ class Rest:
 
 
 class Shape(tuple[Any, ...]):
+    """A torch.Size whose items may be Numbers."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Size if is_called_by_user(sys._getframe(1)) else type(self)
+
+
+class OpenShape(Shape):
     """A shape with a `...`, whose length is unknown."""
 
     def __len__(self) -> int:
@@ -84,7 +92,7 @@ class Shape(tuple[Any, ...]):
 
 
 def _shape(sizes: list[Any]) -> tuple[Any, ...]:
-    return (Shape if any(isinstance(size, Rest) for size in sizes) else tuple)(sizes)
+    return (OpenShape if any(isinstance(size, Rest) for size in sizes) else Shape)(sizes)
 
 
 Scalar = Number | float

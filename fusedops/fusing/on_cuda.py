@@ -26,8 +26,10 @@ from fusedops.runtime.calling.values import Value, as_result
 _MOST_VALUES, _MOST_ATTRIBUTES, _MOST_RESULTS = 16, 12, 8  # of a FUSEDOPS_FUNCTION
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _SIGNS |= {"and": "&&", "or": "||", "xor": "!="}
-_SAME = "abs floor round sqrt exp expm1 log log1p sin cos tanh sigmoid erf normal_cdf normal_pdf pow sloped grafted"
-_CODE = {op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()} | {op: op + "({all})" for op in _SAME.split()}
+_SAME_NAME = (
+    "abs floor round sqrt exp expm1 log log1p sin cos tanh sigmoid erf normal_cdf normal_pdf pow sloped grafted"
+)
+_CODE = {op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()} | {op: op + "({all})" for op in _SAME_NAME.split()}
 _CODE |= {"maximum": "max({all})", "minimum": "min({all})", "where": "torch_where({all})", "neg": "-{0}"}
 _CODE |= {"detach": "detach({0})", "flat": "detach({0})", "pow_by_number": "pow({all})"}
 
@@ -37,7 +39,10 @@ class _NoMap(Exception):
 
 
 class Twin(NamedTuple):
-    """A Map or a Scan. After the op's arguments it takes `sizes`, and its output number `order[i]` is the op's i-th."""
+    """The Map or Scan that computes a trace on CUDA.
+
+    After the op's arguments it takes `sizes`, and its output number `order[i]` is the op's i-th.
+    """
 
     name: str
     sizes: list[tuple[int, int, int | None]]  # an input, and the slice of its shape whose product is the size
@@ -79,7 +84,7 @@ class _Writer:
             raise _NoMap("a Scan has one loop, and its states have every other size")
 
     def write(self) -> tuple[str, Twin]:
-        """With `$` for the op's name."""
+        """The twin's C++, with `$` for its name, so that equal twins can be found and built once."""
         meta, states = self.meta, [f"state{at}" for at in range(len(self.states))]
         inputs = [_slot(slot.name, slot.dtype, each) for slot, each in zip(meta.inputs, self.trace.inputs, strict=True)]
         results = [self.value(_only_value(state)) for state in self.states]
@@ -219,7 +224,7 @@ class OnCuda(Formula):
                 self._ops[twin.name].set_formula(functools.partial(self._formula_of, twin.order))
 
     def _formula_of(self, order: list[int], /, **arguments: Any) -> Any:
-        """A twin's, for the derivatives that it has no kernel for."""
+        """A twin's own formula, for the derivatives that it has no kernel for."""
         names = [*(slot.name for slot in self.meta.inputs), *(f"n_{attr.name}" for attr in self.meta.attrs)]
         self._captured.require_unchanged()
         results = self.outputs([arguments[name] for name in names])

@@ -26,7 +26,7 @@ class Passes:
 
 
 def plugin_source(signature: Signature, traces: list[Trace]) -> str:
-    """Every name in it has passed fusedops.meta's check, and gets a prefix, so none can be a word of C++."""
+    """The user's names have passed fusedops.meta's check, and get a prefix here, so none can be a keyword of C++."""
     meta = signature.meta
     inputs, outputs = (
         [Declared(slot.name, slot.dtype, signature.shapes[slot.name]) for slot in slots]
@@ -88,7 +88,7 @@ def plugin_source(signature: Signature, traces: list[Trace]) -> str:
 
 
 def _method(name: str, texts: Sequence[str]) -> str:
-    """A text may have one marker around it, as "Grad(x)" does."""
+    """One call of FUSEDOPS_OP's builder, as .Inputs({...}). A text may have a marker around it, as "Grad(x)" does."""
     marked = (re.fullmatch(r"(\w+)\((.*)\)", text) or text for text in texts)
     items = (
         json.dumps(each) if isinstance(each, str) else f"fusedops::{each[1]}({json.dumps(each[2])})" for each in marked

@@ -118,8 +118,11 @@ PRIMITIVES = {
     "atanh": _by_lane("atanh", lambda g, y, x: (g / (1 - x * x),)),
     "atan2": _by_lane("atan2", _angle, "{0}, {1}"),
     "fmod": _by_lane("fmod", None, "{0}, {1}"),
-    # These are their first argument, and only steer the gradient: nowhere, to x as zeros or through a slope, or to
-    # another value.
+    # These equal their first argument, and only steer its gradient g:
+    #   detach(value)            drops g
+    #   flat(value, x)           gives x zeros
+    #   sloped(value, x, slope)  gives x the product g * slope
+    #   grafted(value, other)    gives g to `other`
     "detach": Primitive("{0}", 0),
     "flat": Primitive("{0}", 0, lambda g, y, value, x: (None, constant(0))),
     "sloped": Primitive("{0}", 0, lambda g, y, value, x, slope: (None, g * slope, None)),

@@ -35,7 +35,10 @@ def save_for_backward(
     first_output: int,
     first_input: int,
 ) -> tuple[list[Source], list[Source]]:
-    """The forward's Saved outputs, and the gradients rewritten to read those. Their slots count from these two."""
+    """The forward's Saved outputs, and the gradients rewritten to read those.
+
+    They start at `first_output` among the forward's outputs, and at `first_input` among the backward's inputs.
+    """
     outputs: list[Source] = []
     taken: list[int] = []
     substitutes: dict[Node, Node] = {}

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fusedops.fusing.arrays import Array, reading, stored, writes_of
+from fusedops.fusing.captured import values_of
 from fusedops.fusing.context import Unsupported, current
-from fusedops.fusing.functions.elementwise import add, cast, detach, mul
+from fusedops.fusing.functions.elementwise import add, detach, for_accumulating, mul
 from fusedops.fusing.functions.factories import full_like
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.graph import Node, Recurrence, Source, Write, load, new_state, reachable
@@ -89,9 +90,9 @@ def _traced(step: Step, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[An
         return result, updates, ys, context.calls[start:]
 
     # The step runs for one position only, so anything that it remembers in Python would be lost. A second run shows it.
-    calls = run_step(starts)[-1]
+    calls, remembered = run_step(starts)[-1], values_of(step)
     (carry, y), updates, ys, again = run_step(starts)
-    if calls != again:
+    if calls != again or values_of(step) != remembered:
         raise Unsupported("the step does something else each time that it runs: keep what changes in the carry")
     before, after = ([f"{each.kind}{shape_text(each.shape)}" for each in arrays] for arrays in (starts, updates))
     if before != after:
@@ -119,10 +120,11 @@ def _set_update(state: Source, update: Array) -> None:
 
 
 def _running(function: Callable[[Array, Array], Array], start: int, input: Array, dim: int, dtype: Any = None) -> Array:
+    """cumsum or cumprod, as a scan that begins at `start`."""
     context = current()
     if context.time:
         raise Unsupported("a running sum or product is a scan, and fuse does not support a scan inside a scan's step")
-    input = cast(input, dtype or (input.dtype if input.kind == "real" else torch.int64))
+    input = for_accumulating(input, dtype)
     place = input.dim(dim)
     time = Axis(input.shape[place], 0)
     row = _sliced(input, place, time)
@@ -138,6 +140,7 @@ implements("cumprod")(functools.partial(_running, mul, 1))
 
 
 def _sliced(x: Array, place: int, time: Axis) -> Array:
+    """The current step's slice of dimension `place`."""
     if x.cuts[place]:  # a step cannot choose between the pieces of a cat
         x = reading(stored(x), x.dtype)
     now = Position(ZERO, time)
@@ -146,7 +149,7 @@ def _sliced(x: Array, place: int, time: Axis) -> Array:
 
 
 def _stacked(y: Array, place: int, time: Axis) -> Array:
-    """Read in step with the loop, it is the step's own result. For any other index it is stored first."""
+    """The ys of all steps. Indexed by the loop's own variable it is the step's result, and otherwise a stored copy."""
     now = Position(ZERO, time)
     shape = (*y.shape[:place], time.size, *y.shape[place:])
 

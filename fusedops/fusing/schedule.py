@@ -66,21 +66,24 @@ class Schedule:
         self._numbers = itertools.count()
         self._writes = {source: tasks.writing(source) for source in tasks.written}
         self._reducing: set[Task] = set()
-        self._cones: dict[Node, dict[Node, frozenset[Axis]]] = {}
+        self._reads_of_tiles: dict[Node, dict[Node, frozenset[Axis]]] = {}
         self.small: dict[Node, Task] = {}
         roots = [task for writes in self._writes.values() for task in writes]
         self.items = self._with_recurrences(reachable(roots, self._waits))
 
     def _reads(self, task: Task) -> dict[Node, frozenset[Axis]]:
-        """The loads and computed nodes under it, each with the axes that a large node in between reduces."""
+        """What it reads from memory, also through the large nodes that it computes in tiles.
+
+        Each comes with the axes that those large nodes reduce on the way.
+        """
         found: defaultdict[Node, frozenset[Axis]] = defaultdict(frozenset)
         for leaf in task.leaves.values():
             if leaf in task.tiles or not self._tasks.is_tiled(leaf):
                 found[leaf] |= frozenset()
                 continue
-            if leaf not in self._cones:
-                self._cones[leaf] = self._reads(self._tasks.computing(leaf))
-            for each, axes in self._cones[leaf].items():
+            if leaf not in self._reads_of_tiles:
+                self._reads_of_tiles[leaf] = self._reads(self._tasks.computing(leaf))
+            for each, axes in self._reads_of_tiles[leaf].items():
                 found[each] |= axes | leaf.reduced
         return found
 
@@ -191,7 +194,8 @@ class Schedule:
         def matrix_readers(group: list[Task]) -> int:
             return sum(not all(map(self._layout.is_small, self._states_read(task))) for task in group)
 
-        # The batch is every axis along which the states are independent, short of making a matrix state be stored.
+        # Threads share the axes along which the states are independent. An axis is left out if it would push a reader
+        # of a matrix state out of the loop, since that state would then be stored for every step.
         batch: dict[Axis, dict[Source, int]] = {}
         group = group_for(batch)
         assert group is not None
@@ -303,17 +307,17 @@ class Schedule:
     def _sharing(self, first: Task, pending: list[Task]) -> list[Task]:
         """The tasks that can share its pass. Those that reduce must reduce the same axes."""
 
-        def jumps(task: Task) -> bool:
+        def is_strided(task: Task) -> bool:
             """A sum across blocks of an outer axis strides through memory, which should not slow the others."""
             inner = self._layout.ordered(task.space - task.reduced)[:-1]
             outer = [axis for axis in task.reduced & task.window.keys() if task.window[axis].states is None]
             return any(self._layout.rank(a) < self._layout.rank(b) for a in outer for b in inner)
 
         def is_alike(task: Task) -> bool:
-            return task.method == "loop" and (task.space, task.window, jumps(task)) == (
+            return task.method == "loop" and (task.space, task.window, is_strided(task)) == (
                 first.space,
                 first.window,
-                jumps(first),
+                is_strided(first),
             )
 
         candidates = [first, *self._ready(pending, is_alike, first.space)]

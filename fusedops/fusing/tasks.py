@@ -57,7 +57,7 @@ class Tasks:
         self._uses.update(self._roots())
         self._writes = {source: self._with_products_apart(source) for source in self.written}
         self._kept = self._choose_kept(reachable(self._roots(), _arguments))
-        # In a chain of products, each tile of the next would compute whole rows of the last again. So those are held.
+        # In (a @ b) @ c, each tile of the result would compute whole rows of a @ b again. So such a factor is stored.
         self._held = {
             leaf
             for each in self._kept
@@ -173,7 +173,7 @@ class Tasks:
         return self.layout.highest(leaf.axes) == axis
 
     def _product(self, each: Node) -> tuple[Method, Node, Node] | None:
-        """With the factor second that has the result's last axis."""
+        """If it is a matrix product, how to multiply, and its factors. The second has the result's last axis."""
         if not (factors := self.layout.factors(each)):
             return None
         columns = self.layout.highest(each.axes)
@@ -198,6 +198,7 @@ class Tasks:
         return found
 
     def _choose_kept(self, nodes: list[Node]) -> set[Node]:
+        """The nodes that get a task of their own: reductions, factors of products, and costly work that is shared."""
         kept = {each for each in nodes if each.reduced}
         for each in nodes:
             kept.update((self._product(each) or ())[1:])
@@ -220,15 +221,15 @@ class Tasks:
                 uses[arg].add(each)
         inlined: dict[Node, frozenset[Node]] = {}
         for each in nodes:
-            cone = frozenset([each]).union(*(inlined[arg] for arg in each.args))
-            cost = sum(map(_cost, cone))
+            with_arguments = frozenset([each]).union(*(inlined[arg] for arg in each.args))
+            cost = sum(map(_cost, with_arguments))
             # Of a chain that the same tasks compute, only the last node is kept.
             is_shared = len(readers[each]) > 1 and not any(
                 user not in kept and readers[user] == readers[each] and user.axes == each.axes for user in uses[each]
             )
             if each.axes and ((is_shared and cost >= SHARED_COST) or (each in broadcast and cost >= BROADCAST_COST)):
                 kept.add(each)
-            inlined[each] = frozenset() if each in kept else cone
+            inlined[each] = frozenset() if each in kept else with_arguments
         return {each for each in kept if each.op != "load"}
 
 

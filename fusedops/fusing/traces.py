@@ -11,7 +11,7 @@ import torch
 from fusedops.fusing.arrays import kind_of_dtype, reading, writes_of
 from fusedops.fusing.context import Context, Unsupported, is_users
 from fusedops.fusing.graph import Source, reachable
-from fusedops.fusing.numbers import Number, Shape
+from fusedops.fusing.numbers import Number, OpenShape, Shape
 from fusedops.fusing.signature import Signature
 from fusedops.fusing.sizes import named, shape_text
 from fusedops.fusing.tracing import Traced, tracing, unwrap, wrap
@@ -59,7 +59,11 @@ def traces_of(function: Callable[..., Any], signature: Signature, file: str, lin
 
 def _true_type(value: Any) -> type:
     kind = type(value)
-    return value.python_type if kind is Number else {Traced: torch.Tensor, Shape: torch.Size}.get(kind, kind)
+    return (
+        value.python_type
+        if kind is Number
+        else {Traced: torch.Tensor, Shape: torch.Size, OpenShape: torch.Size}.get(kind, kind)
+    )
 
 
 def _trace(function: Callable[..., Any], signature: Signature, is_float64: bool, flags: dict[str, bool]) -> Trace:
@@ -80,6 +84,9 @@ def _trace(function: Callable[..., Any], signature: Signature, is_float64: bool,
             tensors.append(wrap(reading(inputs[-1], dtype), slot.name))
         with answering_type(function, _true_type):
             result = function(*tensors, **attributes)
+        for refusal in context.refusals:  # with which the function took a path that a real call would not
+            if any(is_users(frame) for frame, _ in traceback.walk_tb(refusal.__traceback__)):
+                raise refusal
         results = list(result) if isinstance(result, tuple | list) and len(meta.outputs) > 1 else [result]
         if len(results) != len(meta.outputs) or not all(isinstance(each, torch.Tensor) for each in results):
             got = ", ".join(type(each).__name__.replace("Traced", "Tensor") for each in results)

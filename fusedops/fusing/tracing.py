@@ -105,7 +105,7 @@ def _define_in_place(name: str, sign: str) -> None:
 
 
 for _name in METHODS:
-    if _name.startswith("__") and _name != "__iter__":
+    if _name.startswith("__"):
         _define_operator(_name)
 for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "pow": "**", "and": "&", "or": "|"}.items():
     _define_in_place(_name, _sign)

@@ -27,6 +27,7 @@ def test_types_are_those_of_a_real_call():
 
     def function(x, *, eps: float = 0.5, count: int = 2):
         seen.append([type(eps) is float, isinstance(count, numbers.Integral), is_float(eps), isinstance(float, type)])
+        seen[-1] += [isinstance(x.shape, torch.Size), type(x.new_ones(2).shape)]
         seen[-1] += helpers["types_of"](x, x.shape, eps, count, x.shape[-1] / 2, count > 1, "text")
         return -x
 
@@ -42,6 +43,7 @@ def test_numbers_casts_and_slices():
         with torch.no_grad():
             same, stacked = x.to(x.dtype), fusedops.scan(lambda carry, x_t: (carry, x_t), x[0], x)[1]
         matches = (x.float() == 0.1).to(x.dtype) + (x.float() <= tenth) + (x.float() == torch.tensor(0.1)) * x
+        matches = matches + (torch.arange(x.shape[0]) / 10 == 0.1)
         start = torch.zeros((), dtype=torch.int32)
         total = fusedops.scan(lambda total, n_t: (total * 2 + n_t, None), start, n)[0]
         return (
@@ -54,6 +56,32 @@ def test_numbers_casts_and_slices():
         compare(mixed, inputs, k=k)
     with pytest.raises(RuntimeError, match="counts from the end"):
         mixed(*inputs, k=0)  # x[-0:] is all of x
+
+
+def test_a_refusal_that_the_function_catches_still_counts():
+    def function(x, *, eps: float = 0.5):
+        try:
+            return x + float(eps)
+        except:  # noqa: E722
+            return x
+
+    with pytest.raises(fusedops.DeclarationError, match="has no value"):
+        compile_function("x: [N] -> [N]", function)
+
+
+def test_a_step_that_counts_in_python_is_refused():
+    def function(x):
+        count = 0
+
+        def step(h, x_t):
+            nonlocal count
+            count += 1
+            return h + x_t if count > 5 else h, h
+
+        return fusedops.scan(step, x[0], x)[1]
+
+    with pytest.raises(fusedops.DeclarationError, match="keep what changes in the carry"):
+        compile_function("x: [N] -> [N]", function)
 
 
 def test_a_scan_of_no_steps_keeps_the_dtypes_of_its_xs():

@@ -184,7 +184,7 @@ def test_an_unused_last_carry_has_no_part_in_the_gradients():
 
 
 def test_a_nan_that_feeds_only_unused_carries_stays_out_of_a_products_gradients():
-    @fusedops.fuse("x: [T, B, H], w: [H, H], u: [H, H] -> [T, B, H], [B, H], [B, H]")
+    @fusedops.fuse("x: [T, B, H], w: [H, H], u: [H, H] -> [T, B, H], [B, H], [B, H], [B, H]")
     def delayed(x, w, u):
         def step(carry, x_t):
             newer, older = carry
@@ -192,13 +192,14 @@ def test_a_nan_that_feeds_only_unused_carries_stays_out_of_a_products_gradients(
 
         zeros = torch.zeros_like(x[0])
         (newer, older), ys = scan(step, (zeros, zeros), x)
-        return ys, newer, older
+        swapped = scan(lambda pair, x_t: ((pair[1] * x_t.exp(), pair[0] + 1), None), (zeros, zeros), x)[0][1]
+        return ys, newer, older, swapped
 
     x, w, u = (torch.randn(shape, dtype=torch.float64) for shape in ((5, 2, 3), (3, 3), (3, 3)))
     for step in (-1, -2, -3):
         spoilt = x.clone()
         spoilt[step, 0, 1] = math.nan
-        for used in (None, [0], [1], [2], [0, 2]):
+        for used in (None, [0], [1], [2], [3], [0, 2]):
             compare(delayed, [spoilt, w, u], used=used)
     u[0, 0] = math.inf
     compare(delayed, [x[:2], w, u], used=[0])

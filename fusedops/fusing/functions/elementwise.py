@@ -43,6 +43,11 @@ def sloped(value: Node, x: Node, slope: Node) -> Node:
     return apply("sloped", value, x, slope)
 
 
+def with_slopes(value: Node, *slopes: tuple[Node, Node]) -> Node:
+    """`value`, with a derivative for each pair (x, slope)."""
+    return apply("grafted", value, added(sloped(x, x, slope) for x, slope in slopes))
+
+
 def _define_real(names: str, function: Formula) -> None:
     implements(names)(lambda input: real(function, input))
 
@@ -59,8 +64,12 @@ def _define_binary(names: str, function: Callable[[Value, Value], Array], reflec
 
 def _define_comparison(names: str, function: Formula) -> None:
     def compare(a: Value, b: Value) -> Array:
-        dtype = promoted(a, b)  # in which 0.1 is rounded as a tensor's 0.1 was
-        return pointwise(function, (cast(a, dtype), cast(b, dtype)), torch.bool, _arithmetic_kind(dtype))
+        """A kernel may compute in a wider type than the tensors have, so both sides are rounded to theirs."""
+        dtype = promoted(a, b)
+        operands = cast(a, dtype), cast(b, dtype)
+        return pointwise(
+            lambda x, y: function(_rounded(x, dtype), _rounded(y, dtype)), operands, torch.bool, _arithmetic_kind(dtype)
+        )
 
     _define_binary(names, compare)
 
@@ -162,6 +171,7 @@ def _floor_quotient(a: Node, b: Node) -> Node:
 
 
 def _crosses_zero(rest: Node, b: Node) -> Node:
+    """Whether C's remainder has the other sign than Python's, which follows the divisor."""
     return apply("ne", rest, 0) & apply("xor", rest < 0, b < 0)
 
 
@@ -284,7 +294,7 @@ implements("addcdiv")(lambda input, tensor1, tensor2, *, value=1: add(input, div
 def lerp(input: Array, end: Array, weight: Value) -> Array:
     def formula(a: Node, b: Node, w: Node) -> Node:
         value = where(apply("abs", w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w))
-        return apply("grafted", value, sloped(a, a, 1 - w) + sloped(b, b, w) + sloped(w, w, b - a))
+        return with_slopes(value, (a, 1 - w), (b, w), (w, b - a))
 
     return real(formula, input, end, weight)
 
@@ -372,12 +382,22 @@ implements("clamp_max")(lambda input, max: clamp(input, None, max))
 def cast(input: Value, dtype: torch.dtype) -> Array:
     if isinstance(input, Array) and dtype == input.dtype:
         return input
-    is_narrow_real = dtype.is_floating_point and dtype != torch.float64
-    if is_narrow_real and not isinstance(input, Array | Number) and kind_of(input) != "bool":
+    if isinstance(input, Array | Number):
+        is_exact = input.kind == "bool"
+        return pointwise(lambda x: x if is_exact else _rounded(x, dtype), [input], dtype)
+    if kind_of(input) != "bool" and dtype.is_floating_point:
         input = torch.tensor(float(input), dtype=torch.float64, device="cpu").to(dtype).item()
-    elif is_narrow_real and isinstance(input, Array | Number) and input.kind != "bool":
-        return pointwise(primitive(f"to_{str(dtype).removeprefix('torch.')}"), [input], dtype)
     return pointwise(lambda x: x, [input], dtype)
+
+
+def _rounded(x: Node, dtype: torch.dtype) -> Node:
+    name = f"to_{str(dtype).removeprefix('torch.')}"
+    return apply(name, x) if name in primitives.PRIMITIVES and x.op != name else x
+
+
+def for_accumulating(input: Array, dtype: torch.dtype | None = None) -> Array:
+    """In the dtype of a sum or a product, which for integers and truths is int64."""
+    return cast(input, dtype or (input.dtype if input.kind == "real" else torch.int64))
 
 
 @implements("Tensor.to Tensor.type Tensor.type_as")

@@ -5,7 +5,18 @@ from typing import Any
 from fusedops.fusing.arrays import Array
 from fusedops.fusing.context import Unsupported
 from fusedops.fusing.functions.activations import log_sigmoid_of
-from fusedops.fusing.functions.elementwise import absolute, add, clamp, div, mul, real, sloped, sub, xlogy_of
+from fusedops.fusing.functions.elementwise import (
+    absolute,
+    add,
+    clamp,
+    div,
+    mul,
+    real,
+    sloped,
+    sub,
+    with_slopes,
+    xlogy_of,
+)
 from fusedops.fusing.functions.reductions import mean, total, vector_norm
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.functions.views import broadcast_tensors, size, unsqueeze
@@ -20,11 +31,6 @@ def _reduced(losses: Array, reduction: str, weight: Array | None = None) -> Arra
         raise Unsupported(f'the reduction must be "none", "mean" or "sum", got {reduction!r}')
     losses = losses if weight is None else mul(losses, weight)
     return losses if reduction == "none" else mean(losses) if reduction == "mean" else total(losses)
-
-
-def _with_slopes(value: Node, *slopes: tuple[Node, Node]) -> Node:
-    first, *others = (sloped(x, x, slope) for x, slope in slopes)
-    return apply("grafted", value, sum(others, first))
 
 
 @implements("F.mse_loss")
@@ -63,14 +69,14 @@ def binary_cross_entropy_with_logits(
 ) -> Array:
     def plain(x: Node, y: Node) -> Node:
         by_target = -log_sigmoid_of(x) + log_sigmoid_of(-x)
-        return _with_slopes((1 - y) * x - log_sigmoid_of(x), (x, apply("sigmoid", x) - y), (y, by_target))
+        return with_slopes((1 - y) * x - log_sigmoid_of(x), (x, apply("sigmoid", x) - y), (y, by_target))
 
     def weighted(x: Node, y: Node, positive: Node) -> Node:
         scale = (positive - 1) * y + 1
         by_input = scale * apply("sigmoid", x) - positive * y
         by_target = log_sigmoid_of(-x) - positive * log_sigmoid_of(x)
         slopes = (x, by_input), (y, by_target), (positive, -y * log_sigmoid_of(x))
-        return _with_slopes((1 - y) * x - scale * log_sigmoid_of(x), *slopes)
+        return with_slopes((1 - y) * x - scale * log_sigmoid_of(x), *slopes)
 
     losses = real(plain, input, target) if pos_weight is None else real(weighted, input, target, pos_weight)
     return _reduced(losses, reduction, weight)
@@ -84,7 +90,7 @@ def binary_cross_entropy(input: Array, target: Array, weight: Any = None, *, red
         log_yes, log_no = apply("log", x), apply("log1p", -x)
         value = (y - 1) * apply("maximum", log_no, -100) - y * apply("maximum", log_yes, -100)
         by_input = (x - y) / apply("maximum", (1 - x) * x, _LEAST_VARIANCE)
-        return _with_slopes(value, (x, by_input), (y, log_no - log_yes))
+        return with_slopes(value, (x, by_input), (y, log_no - log_yes))
 
     return _reduced(real(formula, input, target), reduction, weight)
 

@@ -14,6 +14,7 @@ from fusedops.fusing.functions.elementwise import (
     cast,
     clamp,
     div,
+    for_accumulating,
     mul,
     numeric,
     power,
@@ -60,7 +61,7 @@ def _beside(op: str, input: Array, dim: Any) -> Array:
 
 @implements("sum")
 def total(input: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
-    input = cast(input, dtype or (input.dtype if input.kind == "real" else torch.int64))
+    input = for_accumulating(input, dtype)
     if input.kind == "bool":
         return cast(total(input, dim, keepdim), torch.bool)
     return numeric(lambda x: x, _over("sum", input, dim, keepdim))  # which wraps a narrow integer
@@ -115,9 +116,7 @@ def vector_norm(x: Array, ord: Any = 2, dim: Any = None, keepdim: bool = False, 
 
 
 @implements("norm")
-def norm(
-    input: Array, p: Any = "fro", dim: Any = None, keepdim: bool = False, out: None = None, dtype: Any = None
-) -> Array:
+def norm(input: Array, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Array:
     return vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 
@@ -129,7 +128,7 @@ def linalg_norm(A: Array, ord: Any = None, dim: Any = None, keepdim: bool = Fals
 
 
 @implements("F.normalize")
-def normalize(input: Array, p: Any = 2.0, dim: Any = None, eps: Any = 1e-12, out: None = None) -> Array:
+def normalize(input: Array, p: Any = 2.0, dim: Any = None, eps: Any = 1e-12) -> Array:
     """torch passes its default dim itself, so an absent one was given as None."""
     return div(input, clamp(vector_norm(input, p, dim, True), eps))
 

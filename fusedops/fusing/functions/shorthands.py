@@ -10,7 +10,7 @@ import torch
 from fusedops.fusing.arrays import Array, narrowed, pointwise, rearranged
 from fusedops.fusing.context import Unsupported
 from fusedops.fusing.functions import reductions, views
-from fusedops.fusing.functions.elementwise import cast, mul, numeric, real, select, sloped, sub
+from fusedops.fusing.functions.elementwise import cast, for_accumulating, mul, numeric, real, select, sloped, sub
 from fusedops.fusing.functions.factories import eye, new_full
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.graph import Node, apply, equal, is_nan, where
@@ -106,9 +106,7 @@ def repeat(input: Array, *counts: Any) -> Array:
 @implements("prod")
 def prod(input: Array, dim: int, keepdim: bool = False) -> Array:
     """Over a fixed size, such as a box's two sides."""
-    product = functools.reduce(
-        mul, views.unbind(cast(input, input.dtype if input.kind == "real" else torch.int64), dim)
-    )
+    product = functools.reduce(mul, views.unbind(for_accumulating(input), dim))
     return views.unsqueeze(product, dim) if keepdim else product
 
 

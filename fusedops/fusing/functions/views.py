@@ -194,7 +194,7 @@ def index(input: Array, key: Any) -> Array:
     return input
 
 
-@implements("unbind __iter__")
+@implements("unbind")
 def unbind(input: Array, dim: int = 0) -> tuple[Array, ...]:
     place = input.dim(dim)
     if (count := input.shape[place]).terms:

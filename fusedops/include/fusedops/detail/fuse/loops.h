@@ -53,7 +53,8 @@ struct Shift : Max {
 
 // A reduction in registers, with one running value for each vector of a group.
 //
-// A Long one moves its values to a second level every kRun steps, so that a sum's rounding error stays small.
+// With `Long`, the running values are added to a second total every kRun steps, so that a sum's rounding error stays
+// small.
 template <typename Op, typename T, typename V, int Group, bool Long>
 class Total {
  public:
