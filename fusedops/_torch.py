@@ -387,6 +387,8 @@ def swap_tensors(one: torch.Tensor, other: torch.Tensor) -> None:
     _C._swap_tensor_impl(one, other)
     one.__class__, other.__class__ = other.__class__, one.__class__
     one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+    if torch.__version__ < "2.13":  # whose compiled code does not check a parameter that is still the same object
+        drop_compiled_code()
 
 
 # What `patch` needs: the stack of function modes, checkpointing's regions, and the state of Dynamo.

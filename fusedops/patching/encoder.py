@@ -38,10 +38,15 @@ def may_take_fast_path(module: Any, args: Any, kwargs: Any) -> bool:
     attention = first if isinstance(first, nn.MultiheadAttention) else getattr(first, "self_attn", None)
     if first.training or not getattr(attention, "batch_first", False):
         return False
-    if attention is module and len(args) > 1 and args[0] is not args[1]:
+    if attention is module and (_has_float_mask(kwargs) or (len(args) > 1 and args[0] is not args[1])):
         return False
     weight = getattr(attention, "_parameters", {}).get("in_proj_weight")
     return not (torch.is_grad_enabled() and weight is not None and weight.requires_grad)
+
+
+def _has_float_mask(kwargs: Any) -> bool:
+    masks = kwargs.get("attn_mask"), kwargs.get("key_padding_mask")
+    return any(isinstance(mask, Tensor) and mask.is_floating_point() for mask in masks)
 
 
 def is_frozen_attention(module: Any) -> bool:
@@ -73,7 +78,7 @@ class _FastPath(TorchDispatchMode):
         if op is ENCODER_FAST_PATH and all(kind is FrozenWeight for kind in types) and not kwargs:
             x, weights = args[0], [each for each in args[1:18] if isinstance(each, Tensor)]
             fit = all((is_plain_on_cpu(each) or is_frozen(each)) and each.dtype == x.dtype for each in weights)
-            if fit and x.size(-1) == args[1]:
+            if fit and x.size(-1) == args[1] and _mask_fits(x, args[2], *args[18:19]):
                 obstacle = device_obstacle("packed" if types else "feedforward", x, x.dtype, patched=True, load=True)
                 outcomes.note_block(self.module, obstacle)
                 if obstacle:
@@ -119,6 +124,8 @@ def _frozen_attention(
     weights = in_weight, in_bias, out_weight, out_bias
     if not (x is key is value and is_frozen(in_weight) and is_inference(x, *weights) and x.numel()):
         return None
+    if not _mask_fits(x, heads, mask):
+        return None
     if not needs_weights:
         return _self_attention(None, x, heads, weights, mask, mask_type), None
     if x.is_nested:
@@ -144,6 +151,11 @@ def _self_attention(module: nn.Module | None, x: Tensor, heads: int, weights: An
     sequences = projected.split([len(each) for each in x.unbind()])
     attended = torch.cat([_attend(module, each[None], None, None)[0] for each in sequences])
     return nested_like(x, calls.linear_or_torchs(module, attended, *weights[2:]))
+
+
+def _mask_fits(x: Tensor, heads: int, mask: Any = None) -> bool:
+    """If not, torch's operator raises its error. Our attention would broadcast the mask."""
+    return mask is None or (not x.is_nested and mask.shape in (x.shape[:2], (len(x), heads, x.shape[1], x.shape[1])))
 
 
 def _seen(mask: Tensor, mask_type: Any) -> Tensor:

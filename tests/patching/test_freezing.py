@@ -289,3 +289,12 @@ def test_a_weight_with_a_view_in_a_list_stays_dense():
     layer = nn.Linear(32, 32)
     layer.halves = layer.weight.detach().chunk(2)
     assert "shares memory" in fusedops.freeze(layer).notes[""]
+
+
+def test_a_padding_mask_of_the_wrong_size_is_an_error():
+    layer, _ = frozen_and_stock(nn.TransformerEncoderLayer(32, 2, 48, batch_first=True))
+    x, padding = torch.randn(2, 5, 32), torch.zeros(1, 5, dtype=torch.bool)
+    with torch.no_grad():
+        for call in (lambda: layer(x, None, padding), lambda: layer.self_attn(x, x, x, padding)):
+            with pytest.raises(RuntimeError, match=r"(?i)mask"):
+                call()

@@ -276,6 +276,21 @@ def test_a_write_in_a_compiled_function(layers):
     assert_same(*layers)
 
 
+def test_a_compiled_model_follows_when_its_weight_is_frozen():
+    def backend(graph, inputs):
+        kinds.append({type(each) for each in inputs})
+        return graph
+
+    torch.compiler.reset()
+    layer, kinds = nn.Sequential(nn.Linear(48, 48)), []
+    compiled = torch.compile(layer, backend=backend)
+    for change in (fusedops.patch, fusedops.freeze):
+        change(layer)
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(X), layer(X), atol=1e-4, rtol=0)
+    assert [FrozenWeight in each for each in kinds] == [False, True]
+
+
 def test_export(layers):
     frozen, stock = (layer.requires_grad_(False) for layer in layers)
     torch.export.save(torch.export.export(frozen, (X,)), file := io.BytesIO())
