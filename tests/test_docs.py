@@ -36,6 +36,8 @@ def test_samples_run(page, tmp_path, monkeypatch):
             Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
             Path(named[1]).write_text(block["code"], encoding="utf-8")
         elif block["language"] == "python":
+            if "import onnxruntime" in block["code"]:
+                pytest.importorskip("onnxruntime")
             # Blank lines, so that a traceback gives the line of the page.
             padding = "\n" * text.count("\n", 0, block.start("code"))
             exec(compile(padding + block["code"], str(page), "exec"), vars(module))
