@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import fusedops
 from tests.op_calls import RecordCalls
-from tests.released import subjects
+from tests.released import since_0_3, subjects
 from tests.sdk import storage_faults
 from tests.torchscript import HAS_TORCHSCRIPT
 
@@ -44,12 +44,15 @@ assert PLUGIN_NAMES
 # Rebuilt comes first, while nothing that the release's own binary registers can help it.
 @pytest.fixture(scope="module", params=["rebuilt", "stored binary"])
 def ops(request):
+    has_nests = "plugin_nests" in NAMES
     if request.param == "rebuilt":
         with pytest.MonkeyPatch.context() as patched:
             patched.setenv("FUSEDOPS_CACHE_DIR", str(STORED.parent / "cache"))
             subjects.use_plugin(subjects.load_plugin(STORED.parent / "tree"))
+            since_0_3.use_nests(has_nests and since_0_3.load_nests(STORED.parent / "tree"))
     else:
         subjects.use_plugin(fusedops.load_library(STORED / "plugin.so"))
+        since_0_3.use_nests(has_nests and fusedops.load_library(STORED / "nests.so"))
     return subjects.plugin
 
 
@@ -83,3 +86,14 @@ def test_a_patched_model_is_still_fused_and_can_be_unpatched(name):
             assert_gives_what_the_release_gave(module, name)
         assert bool(record.calls) == fused
         fusedops.unpatch(module)
+
+
+@pytest.mark.parametrize("form", ["pickle", "exported"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in STORED.glob("*.served")))
+def test_a_frozen_model(name, form):
+    x, expected, state = torch.load(STORED / f"{name}.served")
+    model = OPENERS[form](STORED / f"{name}.{form}")
+    assert_close(dict(model.state_dict()), dict(state), rtol=0, atol=0)
+    # A change in float32's last bit can move an int8 input by one step.
+    with torch.no_grad():
+        assert_close(model(x), expected, rtol=0, atol=2e-2 if "int8" in name else 1e-4)

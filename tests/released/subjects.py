@@ -131,6 +131,9 @@ def subjects():
             "rnn": (fusedops.nn.RNN(8, 4), x),
             "patched_lstm": (patched(nn.LSTM(8, 4, batch_first=True)), x),
         }
+        from tests.released import since_0_3
+
+        made |= since_0_3.subjects()
     for module, *_ in made.values():
         for parameter in module.double().eval().parameters():
             nn.init.normal_(parameter, std=0.3)
