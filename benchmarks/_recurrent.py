@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fusedops
-from benchmarks.harness.workload import Problem, Setting, Workload
+from benchmarks.harness.workload import Problem, Setting, Workload, near_floor
 
 BLOCKS = {"GRU": 3, "LSTM": 4, "RNN": 1}
 WITH_ORT = ("eager", "ort")
@@ -74,8 +74,8 @@ class Size:
         return Problem([x, *states], list(eager.parameters()), fused=outputs_of(fused), eager=outputs_of(eager))
 
 
-def workloads(layer: str, targets: dict[str, float], saved: float) -> Iterator[Workload]:
-    """`targets` are speed-ups over the fastest peer, 1 unless given, and `saved` is a share of eager's memory."""
+def workloads(layer: str, floors: dict[str, float], saved: float) -> Iterator[Workload]:
+    """`floors` are some rows' targets as multiples of the floor, and `saved` is a share of eager's memory."""
     name, dense = layer.lower(), Size(layer, 100, 32, 256)
     rows = {
         "train-dense": (dense, ("eager",)),
@@ -86,7 +86,8 @@ def workloads(layer: str, targets: dict[str, float], saved: float) -> Iterator[W
     }
     for row, (size, peers) in rows.items():
         saved_targets = {"eager": saved} if row == "train-dense" else {}
-        yield Workload(f"{name}-{row}", size, "train" in row, peers, {"fastest": targets.get(row, 1)}, saved_targets)
+        targets = near_floor(floors[row]) if row in floors else {"fastest": 1}
+        yield Workload(f"{name}-{row}", size, "train" in row, peers, targets, saved_targets)
 
 
 def gpu_workloads(layer: str) -> Iterator[Workload]:

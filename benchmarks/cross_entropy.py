@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedops
-from benchmarks.harness.workload import Problem, Setting, Workload
+from benchmarks.harness.workload import Problem, Setting, Workload, near_floor
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ PEERS = ("eager", "compiled")
 
 WORKLOADS = [
     Workload("cross-entropy-train", Logits(512, 49152), True, PEERS, {"fastest": 1.2}),
-    Workload("linear-cross-entropy-train", Head(1024, 576, 49152), True, PEERS, {"fastest": 1.15}),
+    Workload("linear-cross-entropy-train", Head(1024, 576, 49152), True, PEERS, near_floor(1.12)),
     Workload("cross-entropy-gpu-train", Logits(8192, 128000), True, PEERS, device="cuda", dtype=torch.bfloat16),
     Workload(
         "linear-cross-entropy-gpu-train",

@@ -31,7 +31,7 @@ class Size:
         return Problem([setting.randn(self.rows, self.width)], [], fused, eager, has_dropout=True)
 
 
-WORKLOADS = [Workload("dropout-train", Size(4096, 768), True, ("eager", "compiled"), {"fastest": 4})]
+WORKLOADS = [Workload("dropout-train", Size(4096, 768), True, ("eager", "compiled"), {"fastest": 6})]
 
 GROWTH = [(Size(1024, 768), Size(10240, 768))]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusedops
-from benchmarks.harness.workload import Problem, Setting, Workload
+from benchmarks.harness.workload import Problem, Setting, Workload, near_floor
 
 DROPOUT_RATE = 0.1
 
@@ -77,9 +77,9 @@ TRAINING_PEERS = ("eager", "compiled")
 INFERENCE_PEERS = ("eager", "compiled", "ort")
 
 WORKLOADS = [
-    Workload("ffn-train-bert", BERT, True, TRAINING_PEERS, {"fastest": 1.35}, saved_targets={"eager": 0.4}),
-    Workload("ffn-train-small", Size(4096, 256, 1024), True, TRAINING_PEERS, {"fastest": 2}),
-    Workload("ffn-infer-bert", BERT, False, INFERENCE_PEERS, {"fastest": 1.1}),
+    Workload("ffn-train-bert", BERT, True, TRAINING_PEERS, near_floor(1.12), saved_targets={"eager": 0.4}),
+    Workload("ffn-train-small", Size(4096, 256, 1024), True, TRAINING_PEERS, near_floor(1.25)),
+    Workload("ffn-infer-bert", BERT, False, INFERENCE_PEERS, near_floor(1.07)),
     Workload("ffn-infer-short", Size(16, 384, 1536), False, INFERENCE_PEERS, {"fastest": 1}),
     Workload(
         "ffn-gpu-train-large",

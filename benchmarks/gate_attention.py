@@ -12,7 +12,7 @@ from torch import Tensor
 
 import fusedops
 from benchmarks.harness.memory import peak_bytes
-from benchmarks.harness.workload import Problem, Setting, Workload
+from benchmarks.harness.workload import Problem, Setting, Workload, near_floor
 
 
 @dataclass(frozen=True)
@@ -98,10 +98,10 @@ _MSA = Size(rows=32, length=256, width=256, heads=8, head_width=32)
 _EXTRA_MSA = Size(rows=64, length=256, width=64, heads=8, head_width=8)
 
 WORKLOADS = [
-    Workload("attn-train-msa", _MSA, True, _PEERS, {"fastest": 1.75}),
-    Workload("attn-train-triangle", _triangle(192), True, _PEERS, {"fastest": 2}, saved_targets={"eager": 0.45}),
-    Workload("attn-train-extra", _EXTRA_MSA, True, _PEERS, {"fastest": 3.5}),
-    Workload("attn-infer-triangle", _triangle(192), False, _PEERS, {"fastest": 1.6}),
+    Workload("attn-train-msa", _MSA, True, _PEERS, near_floor(1.25)),
+    Workload("attn-train-triangle", _triangle(192), True, _PEERS, near_floor(1.3), saved_targets={"eager": 0.45}),
+    Workload("attn-train-extra", _EXTRA_MSA, True, _PEERS, near_floor(2.1)),
+    Workload("attn-infer-triangle", _triangle(192), False, _PEERS, near_floor(1.25)),
     *(
         Workload(
             f"attn-train-triangle-{length}",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fusedops
 from benchmarks import feedforward
-from benchmarks.harness.workload import Problem, Setting, Workload
+from benchmarks.harness.workload import Problem, Setting, Workload, near_floor
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Size:
 PEERS = ("eager", "compiled")
 
 WORKLOADS = [
-    Workload("gated-train", Size(1024, 576, 1536), True, PEERS, {"fastest": 1.05}, saved_targets={"eager": 0.55}),
+    Workload("gated-train", Size(1024, 576, 1536), True, PEERS, near_floor(1.1), saved_targets={"eager": 0.55}),
     Workload(
         "gated-gpu-train",
         Size(16384, 1024, 4096),

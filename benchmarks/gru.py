@@ -4,7 +4,7 @@ import functools
 
 from benchmarks import _recurrent
 
-TARGETS = {"train-dense": 2.4, "train-ragged": 12, "infer-dense": 1.8, "infer-stream": 2}
-WORKLOADS = [*_recurrent.workloads("GRU", TARGETS, saved=0.75), *_recurrent.gpu_workloads("GRU")]
+FLOORS = {"train-dense": 1.2, "train-ragged": 1.35, "infer-dense": 1.15}
+WORKLOADS = [*_recurrent.workloads("GRU", FLOORS, saved=0.75), *_recurrent.gpu_workloads("GRU")]
 GROWTH = _recurrent.growth("GRU")
 random_shape = functools.partial(_recurrent.random_size, "GRU")

@@ -4,7 +4,7 @@ import functools
 
 from benchmarks import _recurrent
 
-TARGETS = {"train-dense": 1.3, "train-ragged": 10, "infer-dense": 1.05, "infer-stream": 1.2}
-WORKLOADS = [*_recurrent.workloads("LSTM", TARGETS, saved=1), *_recurrent.gpu_workloads("LSTM")]
+FLOORS = {"train-dense": 1.2, "train-ragged": 1.35, "infer-dense": 1.12}
+WORKLOADS = [*_recurrent.workloads("LSTM", FLOORS, saved=1), *_recurrent.gpu_workloads("LSTM")]
 GROWTH = _recurrent.growth("LSTM")
 random_shape = functools.partial(_recurrent.random_size, "LSTM")

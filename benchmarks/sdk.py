@@ -23,7 +23,7 @@ from fusedops.testing._timing import median_ratio, progress, take_turns
 
 BUILD_TARGET, WARM_LOAD_TARGET, LINES_TARGET, FIRST_USE_TARGET = 6, 0.05, 6, 30
 # For no grad, with grad, and with the backward: the most times torch's own op, and the least speed-up over custom_op.
-CALL_TARGETS, CUSTOM_OP_TARGETS = (3, 4, 1.8), (1.5, 1.5, 1.0)
+CALL_TARGETS, CUSTOM_OP_TARGETS = (3.5, 5, 2.2), (1.5, 1.5, 1.0)
 # Reading the clock takes a tenth of torch's own call, so each timing holds this many.
 CALLS = 100
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import fusedops
-from benchmarks.harness.workload import Problem, Setting, Workload
+from benchmarks.harness.workload import Problem, Setting, Workload, near_floor
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Size:
 PEERS = ("eager", "compiled")
 
 WORKLOADS = [
-    Workload("sdpa-train-dropout", Size(2, 12, 12, 512, 512, dropout=0.1, masked=True), True, PEERS, {"fastest": 3}),
-    Workload("sdpa-train-causal", Size(1, 9, 3, 1024, 1024, causal=True), True, PEERS, {"fastest": 1.4}),
-    Workload("sdpa-infer-long", Size(1, 6, 6, 1500, 1500), False, (*PEERS, "ort"), {"fastest": 1.05}),
+    Workload("sdpa-train-dropout", Size(2, 12, 12, 512, 512, dropout=0.1, masked=True), True, PEERS, near_floor(1.6)),
+    Workload("sdpa-train-causal", Size(1, 9, 3, 1024, 1024, causal=True), True, PEERS, near_floor(1.45)),
+    Workload("sdpa-infer-long", Size(1, 6, 6, 1500, 1500), False, (*PEERS, "ort"), near_floor(1.2)),
     # The tracing exporter cannot give ONNX Runtime grouped heads.
     Workload("sdpa-infer-decode", Size(1, 9, 3, 1, 2048), False, PEERS, {"fastest": 1.3}),
 ]

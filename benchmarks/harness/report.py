@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.harness.measure import Result
 from benchmarks.harness.memory import MIB
-from benchmarks.harness.workload import EAGER, FUSED
+from benchmarks.harness.workload import EAGER, FLOOR, FUSED
 
 
 def hardware(device: str) -> str:
@@ -30,7 +30,10 @@ def title(result: Result) -> str:
 
 def _verdicts(result: Result) -> Iterator[str]:
     for key, target in result.workload.targets.items():
-        if peer := result.resolve(key):
+        if key == FLOOR and (floor := result.floor()):
+            multiple = result.seconds[FUSED] / floor
+            yield f"{multiple:.2f}x the floor, target {target}x: {'met' if multiple <= target else 'MISSED'}"
+        elif peer := result.resolve(key):
             speedup = result.speedup(peer)
             yield f"{speedup:.2f}x the speed of {peer}, target {target}x: {'met' if speedup >= target else 'MISSED'}"
     for key, target in result.workload.saved_targets.items():

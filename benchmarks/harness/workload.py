@@ -17,6 +17,7 @@ from torch import Tensor
 FUSED = "fusedops"
 EAGER = "eager"
 FASTEST = "fastest"
+FLOOR = "floor"
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ class Shape(Protocol):
 class Workload:
     """A shape, its peers and its targets.
 
-    `targets` maps a peer's name, or "fastest", to the speed-up wanted over it. `saved_targets` maps the same names to
-    the largest share of that peer's saved-for-backward memory. Both hold for `dtype` on two threads with the best
-    instruction set; in any other setting the target is to match eager.
+    `targets` maps a peer's name, or "fastest", to the speed-up wanted over it, and "floor" to the largest multiple of
+    the floor. `saved_targets` maps peers to the largest share of their saved-for-backward memory. Both hold for `dtype`
+    on two threads with the best instruction set; in any other setting the target is to match eager.
     """
 
     name: str
@@ -80,3 +81,8 @@ class Workload:
     def flops(self) -> float:
         """Each forward product has two more of its size in the backward pass."""
         return self.shape.flops() * (3 if self.train else 1)
+
+
+def near_floor(multiple: float) -> dict[str, float]:
+    """The targets of a row that is mostly matrix products."""
+    return {FASTEST: 1, FLOOR: multiple}
