@@ -175,6 +175,7 @@ class BackwardWorker {
     if (schedule_.members == 1) {
       upcoming.queries_of(grads_.q);
     }
+    upcoming.softmax<T>();
     upcoming.next_keys_of(attention_.k);
     upcoming.next_keys_of(attention_.v);
     upcoming.own_keys_of(grads_.k);
@@ -220,12 +221,21 @@ class BackwardWorker {
   void differentiate(Range rows) {
     if (scores_.narrow()) {
       for_each_key_block([&](Range keys) {
-        differentiate_narrow(rows, keys);
-        bias_grads_.add(task_index_, member_, queries_at(rows), keys,
-                        {d_scores_[rows.begin] + keys.begin, d_scores_.stride});
+        with_bias_gradient(rows, keys, [&](Rows<T> d_bias) { differentiate_narrow(rows, keys, d_bias); });
       });
     } else if (needs_d_scores_) {
       differentiate_wide(rows.size());
+    }
+  }
+
+  // `form_d_scores` is given the rows of the biases' gradient if it can add to them on its way, and otherwise null.
+  template <typename Body>
+  void with_bias_gradient(Range rows, Range keys, Body form_d_scores) const {
+    const Rows<T> d_bias = bias_grads_.sole_target(task_index_, member_, queries_at(rows), keys);
+    form_d_scores(d_bias);
+    if (!d_bias.data) {
+      bias_grads_.add(task_index_, member_, queries_at(rows), keys,
+                      {d_scores_[rows.begin] + keys.begin, d_scores_.stride});
     }
   }
 
@@ -235,8 +245,7 @@ class BackwardWorker {
     }
     for_each_key_block([&](Range keys) {
       const Rows<const T> d_scores = {d_scores_[0] + keys.begin, d_scores_.stride};
-      differentiate_scores(rows, keys);
-      bias_grads_.add(task_index_, member_, queries_, keys, d_scores);
+      with_bias_gradient({0, rows}, keys, [&](Rows<T> d_bias) { differentiate_scores(rows, keys, d_bias); });
       if (grads_.k) {
         add_to_d_k(keys);
       }
@@ -259,10 +268,9 @@ class BackwardWorker {
       const T maximum = max_[row];
       Vec<T> dot = lanes_[row];
       for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
-        const auto scores = scores_at(key, count);
-        const auto d_weight = g.dot(v, key, count);
+        const auto [product, d_weight] = scores_at.q.dot_beside(scores_at.k, g, v, key, count);
         store(d_weights + key, d_weight);
-        const auto weight = softmax_exp(scores - maximum);
+        const auto weight = softmax_exp(scores_at.biased(product, key, count) - maximum);
         store(weights + key, weight);
         dot += sum_parts(weight * d_weight);
       });
@@ -272,7 +280,7 @@ class BackwardWorker {
   }
 
   // differentiate_scores and the product that gives d_q, in one sweep.
-  __attribute__((noinline)) void differentiate_narrow(Range rows, Range keys) {
+  __attribute__((noinline)) void differentiate_narrow(Range rows, Range keys, Rows<T> d_bias) {
     const T* const k = scores_.narrow_k(keys);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const T* const weights = weights_[row] + keys.begin;
@@ -282,6 +290,10 @@ class BackwardWorker {
       for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
         const auto d_score = load(weights + key, count) * (load(d_scores + key, count) - mean);
         store(d_scores + key, d_score);
+        if (d_bias.data) {
+          T* const target = d_bias[row - rows.begin] + key;
+          store(target, load(target, count) + d_score);
+        }
         d_q.add(d_score, k, key);
       });
       d_q.add_to_row(result_[row]);
@@ -390,24 +402,31 @@ class BackwardWorker {
   }
 
   // d_scores_ = d_s
-  __attribute__((noinline)) void differentiate_scores(int64_t rows, Range keys) const {
+  __attribute__((noinline)) void differentiate_scores(int64_t rows, Range keys, Rows<T> d_bias) const {
     for (int64_t row = 0; row < rows; ++row) {
       const T* const weights = weights_[row];
       T* const d_scores = d_scores_[row];
       const T mean = mean_[row];
+      const auto keep = [=](int64_t key, Vec<T> d_score) {
+        store(d_scores + key, d_score);
+        if (d_bias.data) {
+          T* const target = d_bias[row] + (key - keys.begin);
+          store(target, load(target) + d_score);
+        }
+      };
       if (attention_.dropout.drops()) {
         const Vec<T> scale = broadcast(T(attention_.dropout.scale));
         for (int64_t key = keys.begin; key < keys.end; key += kLanes<T>) {
           // The product is rounded as in `mean`, which it must cancel: a blend keeps it out of a fused subtraction.
           const Vec<T> weight = load(weights + key);
           const Vec<T> d_weight = weight > T(0) ? scale * load(d_scores + key) : Vec<T>{};
-          store(d_scores + key, abs(weight) * (d_weight - mean));
+          keep(key, abs(weight) * (d_weight - mean));
         }
         continue;
       }
 #pragma GCC unroll 4
       for (int64_t key = keys.begin; key < keys.end; key += kLanes<T>) {
-        store(d_scores + key, load(weights + key) * (load(d_scores + key) - mean));
+        keep(key, load(weights + key) * (load(d_scores + key) - mean));
       }
     }
   }

@@ -64,6 +64,15 @@ void BiasGradients<T>::add(int64_t task, int member, Range queries, Range keys, 
 }
 
 template <typename T>
+Rows<T> BiasGradients<T>::sole_target(int64_t task, int member, Range queries, Range keys) const {
+  if (strides_.size() != 1 || !strides_[0]->key || keys.size() % kLanes<T> != 0) {
+    return {};
+  }
+  const Rows<T> slice = slices_[member * schedule_.tasks.size() + task];
+  return {slice[queries.begin - schedule_.tasks[task].queries.begin] + keys.begin, slice.stride};
+}
+
+template <typename T>
 void BiasGradients<T>::merge_copies() const {
   int64_t total = 0;
   for (const Copy& copy : copies_) {

@@ -23,6 +23,9 @@ class BiasGradients {
   // Adds a block of the scores' gradient, for the task of that index. `keys` counts from the member's first.
   void add(int64_t task, int member, Range queries, Range keys, Rows<const T> block) const;
 
+  // Where `add` would add these rows, if that is one place and whole vectors of it. Otherwise null.
+  Rows<T> sole_target(int64_t task, int member, Range queries, Range keys) const;
+
   // Call it once all workers have finished.
   void merge_copies() const;
 

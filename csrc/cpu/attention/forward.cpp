@@ -2,6 +2,7 @@
 // The softmax and every sum are in float, or double for float64.
 #include <fusedops/detail/cpu/dropout_mask.h>
 
+#include <array>
 #include <optional>
 
 #include "cpu/attention/few_queries.h"
@@ -143,17 +144,25 @@ class ForwardWorker {
 
   __attribute__((noinline)) void score_narrow(Range queries, Range keys) {
     const Rows<const T> pair_bias = scores_.pair_biases(queries, keys, {block_[0], block_.stride});
-    for (int64_t row = 0; row < queries.size(); ++row) {
-      const NarrowScores<T> scores_at = scores_.of_row(row, keys, pair_bias[row]);
-      T* const scores = block_[row];
-      Vec<T> maxima = broadcast(max_[row]);
+    // Two queries share each load of the keys. An odd one out is paired with itself.
+    for (int64_t row = 0; row < queries.size(); row += 2) {
+      const int64_t other = std::min(row + 1, queries.size() - 1);
+      const NarrowScores<T> first = scores_.of_row(row, keys, pair_bias[row]);
+      const NarrowScores<T> second = scores_.of_row(other, keys, pair_bias[other]);
+      T* const scores[] = {block_[row], block_[other]};
+      Vec<T> maxima[] = {broadcast(max_[row]), broadcast(max_[other])};
       for_each_padded_bundle<T>(keys.size(), [&](int64_t key, auto count) __attribute__((always_inline)) {
-        const auto score = scores_at(key, count);
-        store(scores + key, score);
-        maxima = max(fold_parts(score, max<Vec<T>>), maxima);
+        const auto products = first.q.dot_beside(first.k, second.q, first.k, key, count);
+        const std::array pair = {first.biased(products.first, key, count), second.biased(products.second, key, count)};
+        FUSEDOPS_UNROLL
+        for (int index = 0; index < 2; ++index) {
+          store(scores[index] + key, pair[index]);
+          maxima[index] = max(fold_parts(pair[index], max<Vec<T>>), maxima[index]);
+        }
       });
-      lanes_[row] = maxima;
-      lookahead_.fetch_next(kNarrowFetches);
+      lanes_[row] = maxima[0];
+      lanes_[other] = maxima[1];
+      lookahead_.fetch_next(2 * kNarrowFetches);
     }
   }
 

@@ -14,13 +14,18 @@ static constexpr int kNarrowWidth = kLanes<T> / 2;
 // Lines fetched ahead after each sweep: with two sweeps a query, enough for a line of each array.
 inline constexpr int kNarrowFetches = 5;
 
+// Half a vector, and zeros above it. Widened in a register: a load that spans two recent stores waits for both to
+// finish.
+template <typename T, int... Lane>
+FUSEDOPS_INLINE Vec<T> load_half(const T* source, std::integer_sequence<int, Lane...>) {
+  typename VectorOf<T, kVectorBytes / 2>::type half;
+  std::memcpy(&half, source, sizeof(half));
+  return __builtin_shufflevector(half, decltype(half){}, Lane...);
+}
+
 template <typename T>
-FUSEDOPS_INLINE Vec<T> load_halves(const T* low, const T* high) {
-  Vec<T> first = {};
-  Vec<T> second = {};
-  std::memcpy(&first, low, kVectorBytes / 2);
-  std::memcpy(&second, high, kVectorBytes / 2);
-  return interleave<kNarrowWidth<T>, 0>(first, second);
+FUSEDOPS_INLINE Vec<T> load_half(const T* source) {
+  return load_half(source, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 // target = source^T, for a `target` of [keys, C].
@@ -59,7 +64,8 @@ class NarrowHead {
       Vec<T> squares[kNarrowWidth<T>];  // two, side by side
       FUSEDOPS_UNROLL
       for (int row = 0; row < kNarrowWidth<T>; ++row) {
-        squares[row] = load_halves(head.at<T>(key + row), head.at<T>(key + row + kNarrowWidth<T>));
+        squares[row] = interleave<kNarrowWidth<T>, 0>(load_half(head.at<T>(key + row)),
+                                                      load_half(head.at<T>(key + row + kNarrowWidth<T>)));
       }
       transpose(squares);
       std::memcpy(panels_[key / kLanes<T>], squares, sizeof(squares));
@@ -94,15 +100,19 @@ class NarrowRow {
     }
   }
 
-  // Its dot products with some vectors of keys.
+  // The dot products of this row, and of another, with some vectors of keys. Side by side, they are enough independent
+  // sums to keep both FMA units busy.
   template <int Count>
-  FUSEDOPS_INLINE Bundle<Vec<T>, Count> dot(const T* head, int64_t key, Several<Count> count) const {
-    Bundle<Vec<T>, Count> sum = channels_[0] * load_channel(head, key, 0, count);
+  FUSEDOPS_INLINE auto dot_beside(const T* head, const NarrowRow& other, const T* other_head, int64_t key,
+                                  Several<Count> count) const {
+    std::pair sums = {channels_[0] * load_channel(head, key, 0, count),
+                      other.channels_[0] * load_channel(other_head, key, 0, count)};
     FUSEDOPS_UNROLL
     for (int channel = 1; channel < kNarrowWidth<T>; ++channel) {
-      sum = fma(channels_[channel], load_channel(head, key, channel, count), sum);
+      sums.first = fma(channels_[channel], load_channel(head, key, channel, count), sums.first);
+      sums.second = fma(other.channels_[channel], load_channel(other_head, key, channel, count), sums.second);
     }
-    return sum;
+    return sums;
   }
 
  private:
@@ -124,9 +134,7 @@ class NarrowSum {
 
   FUSEDOPS_INLINE void add_to_row(T* row) const {
     const auto plus = [](Vec<T> a, Vec<T> b) { return a + b; };
-    Vec<T> total = {};
-    std::memcpy(&total, row, sizeof(total) / 2);
-    total += fold_lanes<kNarrowWidth<T>>(reduce_each<kNarrowWidth<T>>(sums_, plus), plus);
+    const Vec<T> total = load_half(row) + fold_lanes<kNarrowWidth<T>>(reduce_each<kNarrowWidth<T>>(sums_, plus), plus);
     std::memcpy(row, &total, sizeof(total) / 2);
   }
 

@@ -73,6 +73,12 @@ inline int64_t score_row(const Attention& attention, const Task& task, int64_t q
   return ((first_row + task.row) * attention.heads + task.head) * attention.queries + query;
 }
 
+// The pairs of max and 1 / sum, from a query on.
+template <typename T>
+T* softmax_of(const Attention& attention, const Task& task, int64_t query) {
+  return static_cast<T*>(attention.softmax) + 2 * score_row(attention, task, query);
+}
+
 // Lists the memory of a task's head that comes after a block of queries. One head's share of an array is a line or two
 // out of every few, which the hardware prefetcher does not follow.
 class Upcoming {
@@ -85,11 +91,14 @@ class Upcoming {
 
   // The next block, whichever task it is in. Like the others, it skips an array that is absent.
   void queries_of(const Heads& array) const {
-    const bool last = queries_.end == task_.queries.end;
-    if (const Task* task = last ? next_ : &task_) {
-      const int64_t first = last ? task->queries.begin : queries_.end;
-      list_.add(query_side(array, *task, {first, std::min(first + kQueryBlock, task->queries.end)}));
-    }
+    with_next_block([&](const Task& task, cpu::Range queries) { list_.add(query_side(array, task, queries)); });
+  }
+
+  template <typename T>
+  void softmax() const {
+    with_next_block([&](const Task& task, cpu::Range queries) {
+      list_.add(Matrix::of(softmax_of<T>(attention_, task, queries.begin), queries.size(), 2, 2));
+    });
   }
 
   // This block's turn of the keys that the next task reads, or that this one writes at its end.
@@ -101,6 +110,15 @@ class Upcoming {
   void own_keys_of(const Heads& array) const { add_keys(array, task_); }
 
  private:
+  template <typename Body>
+  void with_next_block(Body body) const {
+    const bool last = queries_.end == task_.queries.end;
+    if (const Task* task = last ? next_ : &task_) {
+      const int64_t first = last ? task->queries.begin : queries_.end;
+      body(*task, {first, std::min(first + kQueryBlock, task->queries.end)});
+    }
+  }
+
   void add_keys(const Heads& array, const Task& task) const {
     list_.add(key_side(attention_, array, task), (queries_.begin - task_.queries.begin) / kQueryBlock,
               ceil_div(task_.queries.size(), kQueryBlock));
@@ -112,11 +130,5 @@ class Upcoming {
   cpu::Range queries_;
   cpu::Lookahead& list_;
 };
-
-// The pairs of max and 1 / sum, from a query on.
-template <typename T>
-T* softmax_of(const Attention& attention, const Task& task, int64_t query) {
-  return static_cast<T*>(attention.softmax) + 2 * score_row(attention, task, query);
-}
 
 }  // namespace fusedops::attention

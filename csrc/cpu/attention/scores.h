@@ -25,9 +25,11 @@ struct NarrowScores {
   const T* pair_bias;
   int64_t seen;  // how many keys come before those that the query cannot see
 
+  // From q's dot products with those keys.
   template <int Count>
-  FUSEDOPS_INLINE Bundle<Vec<T>, Count> operator()(int64_t key, Several<Count> count) const {
-    const auto scores = q.dot(k, key, count) + load(key_bias + key, count) + load(pair_bias + key, count);
+  FUSEDOPS_INLINE Bundle<Vec<T>, Count> biased(const Bundle<Vec<T>, Count>& product, int64_t key,
+                                               Several<Count> count) const {
+    const auto scores = product + load(key_bias + key, count) + load(pair_bias + key, count);
     if (key + Count * kLanes<T> <= seen) {
       return scores;
     }

@@ -70,6 +70,16 @@ def test_every_way_to_broadcast_a_bias(thread_count, device):
             assert_matches_formula(arguments, [random_bias(shape, device) for shape in shapes[group::2]])
 
 
+@pytest.mark.parametrize("head_width", [1, 9])
+@pytest.mark.parametrize("thread_count", [1, 5])
+def test_one_bias_over_whole_vectors_of_keys(thread_count, head_width, device):
+    """Its gradient is then added as the scores' is formed."""
+    arguments = linear_arguments((2,), 37, 272, heads=2, head_width=head_width, device=device)
+    with threads(thread_count):
+        for shape in [(2, 37, 272), (2, 1, 1, 272), (37, 1)]:
+            assert_matches_formula(arguments, [random_bias(shape, device)])
+
+
 def test_biases_of_any_rank_and_layout(device):
     @settings(max_examples=25)
     @given(st.data())

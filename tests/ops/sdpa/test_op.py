@@ -192,6 +192,10 @@ def test_a_mask_gets_its_gradient(shape, device):
     assert_matches_with_dropout(CASE.arguments(dropout_p=0.2) | {"attn_mask": mask})
 
 
+def test_a_mask_over_whole_vectors_of_keys_gets_its_gradient(device):
+    assert_matches_with_dropout(CASE.arguments(dropout_p=0.2, length=37, keys=272, mask="bias"))
+
+
 @pytest.mark.parametrize("leading", [(), (3,), (2, 3), (2, 3, 2), (2, 1, 3, 2)], ids=str)
 def test_any_number_of_dimensions(leading):
     def reversed_axes(*shape):
