@@ -12,9 +12,10 @@ namespace fusedops::recurrent {
 // Units for which a task takes about as long as waking a thread does.
 inline constexpr int64_t kUnitsPerWorker = 4096;
 
+// A cell is a long chain of dependent instructions, so several vectors of units go through it side by side.
 template <typename T, typename Count>
 struct VectorLanes {
-  using Value = cpu::Vec<T>;
+  using Value = decltype(cpu::load(static_cast<const T*>(nullptr), Count{}));
 
   int64_t unit;
   Count count;
@@ -33,6 +34,11 @@ struct VectorLanes {
   static FUSEDOPS_INLINE Value activate(Value x) {
     return evaluate<Kind>(x).value;
   }
+
+  template <typename Function, typename... Values>
+  static FUSEDOPS_INLINE Value each(Function function, const Values&... values) {
+    return cpu::zip(function, values...);
+  }
 };
 
 // The workspace's operand and product have elements of type W. The options are copies, which no store can change.
@@ -41,7 +47,7 @@ __attribute__((flatten, noinline)) void run_portion(const Cell cell, const Recur
                                                     const Workspace& workspace, const Portion portion) {
   using T = Acc<S>;
   const auto for_each_lanes = [&](auto body) {
-    cpu::for_each_vector<T>(portion.units.size(), [&](int64_t index, auto count) {
+    cpu::for_each_bundle<T, 1>(portion.units.size(), [&](int64_t index, auto count) {
       body(VectorLanes<T, decltype(count)>{portion.units.begin + index, count});
     });
   };

@@ -29,6 +29,11 @@ struct UnitLane {
   static __device__ __forceinline__ T activate(T x) {
     return evaluate<Kind>(x).value;
   }
+
+  template <class Function, class... Values>
+  static __device__ __forceinline__ T each(Function function, Values... values) {
+    return function(values...);
+  }
 };
 
 }  // namespace fusedops::recurrent

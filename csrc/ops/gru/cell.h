@@ -58,18 +58,18 @@ struct Cell {
     const auto reset = saved_gate<U>(reset_first ? units.saved(0) : units.saved(1));
     if (stage == 0 && !reset_after) {
       units.set_state(units.state() + grad * reset.value);
-      return set_gate_grads(units, gate_grad(reset, grad * units.previous()), units.memory());
+      return set_gate_grads(units, gate_grad<U>(reset, grad * units.previous()), units.memory());
     }
     const auto update = saved_gate<U>(reset_first ? units.saved(1) : units.saved(0));
     const V candidate = units.saved(kCandidate);
     const V gap = update_keeps ? units.previous() - candidate : candidate - units.previous();
-    const V grad_update = gate_grad(update, grad * gap);
+    const V grad_update = gate_grad<U>(update, grad * gap);
     const V grad_candidate =
-        recurrent::activation_grad(activation, candidate, grad * (update_keeps ? update.complement : update.value));
+        recurrent::activation_grad<U>(activation, candidate, grad * (update_keeps ? update.complement : update.value));
     units.set_state(grad * (update_keeps ? update.value : update.complement));
     units.set_input_grad(kCandidate, grad_candidate);
     if (reset_after) {
-      set_gate_grads(units, gate_grad(reset, grad_candidate * units.saved(kInner)), grad_update);
+      set_gate_grads(units, gate_grad<U>(reset, grad_candidate * units.saved(kInner)), grad_update);
       units.set_product_grad(kCandidate, grad_candidate * reset.value);
       units.keep(grad_candidate * reset.value);
     } else {
@@ -86,9 +86,9 @@ struct Cell {
     return has_sigmoid_gates() ? U::unfold(saved) : recurrent::Gate<V>{saved, 1 - saved};
   }
 
-  template <typename V>
+  template <typename U, typename V>
   FUSEDOPS_CELL_INLINE V gate_grad(recurrent::Gate<V> gate, V grad) const {
-    return has_sigmoid_gates() ? grad * gate.slope() : recurrent::activation_grad(gate_activation, gate.value, grad);
+    return has_sigmoid_gates() ? grad * gate.slope() : recurrent::activation_grad<U>(gate_activation, gate.value, grad);
   }
 
   template <typename U, typename V>

@@ -18,7 +18,7 @@ FUSEDOPS_CELL_INLINE V activate(Activation activation, V x) {
 
 // The gradient of an activation's argument, given its result y and the gradient of y. Only results are saved, so the
 // slopes cannot come from dual numbers.
-template <typename V>
+template <typename U, typename V>
 FUSEDOPS_CELL_INLINE V activation_grad(Activation activation, V y, V grad) {
   if (activation == Activation::kSigmoid) {
     return grad * (y * (1 - y));
@@ -26,7 +26,7 @@ FUSEDOPS_CELL_INLINE V activation_grad(Activation activation, V y, V grad) {
   if (activation == Activation::kTanh) {
     return grad * (1 - y * y);
   }
-  return activation == Activation::kRelu ? (y <= V{} ? V{} : grad) : grad;
+  return activation == Activation::kRelu ? U::relu_grad(y, grad) : grad;
 }
 
 }  // namespace fusedops::recurrent

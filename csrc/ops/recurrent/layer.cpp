@@ -86,6 +86,15 @@ class Layer {
     return allocate(arguments_.input, sizes, recurrence.dtype);
   }
 
+  // The same, with a cache line to spare where the columns would crowd into a few of the cache's sets. The weights'
+  // gradients read these rows by column, and would otherwise have to copy them first.
+  Tensor allocate_spread_rows(int64_t cols) const {
+    constexpr int64_t kCrowdingBytes = 2048;
+    constexpr int64_t kLineBytes = 64;
+    const int64_t size = size_of(recurrence.dtype);
+    return allocate_rows(cols + (recurrence.directions * cols * size % kCrowdingBytes == 0 ? kLineBytes / size : 0));
+  }
+
   Matrix columns_of(const Tensor& rows, int direction) const {
     const Matrix matrix = matrix_of(rows);
     const int64_t cols = matrix.cols / recurrence.directions;
@@ -169,7 +178,7 @@ LayerResults layer_backward(const Kernels& kernels, const LayerArguments& argume
   results.rows = layer.allocate_like(needs[slot++], input);
   results.state = layer.allocate_like(needs[slot++], arguments.state);
   results.memory = layer.allocate_like(arguments.memory && needs[slot++], arguments.memory);
-  const Tensor row_grads = layer.allocate_rows(layer.projected_cols() + kept_cols);
+  const Tensor row_grads = layer.allocate_spread_rows(layer.projected_cols() + kept_cols);
   for (int direction = 0; direction < recurrence.directions; ++direction) {
     Walk& walk = recurrence.walks[direction];
     const Matrix columns = layer.columns_of(row_grads, direction);

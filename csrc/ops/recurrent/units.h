@@ -7,8 +7,10 @@
 // Backward, the state and the memory hold their gradients. Block numbers must be constants, so that a GPU can keep the
 // blocks in registers.
 //
-// A Lanes object stands for the units that are handled at once: a vector of them on CPU, one on CUDA. It has the type
-// Value, load(row) and store(row, value), which take a pointer to unit 0, and a static activate<Kind>(value).
+// A Lanes object stands for the units that are handled at once: a few vectors on CPU, one unit on CUDA. It has the
+// type Value, load(row) and store(row, value), which take a pointer to unit 0, and a static activate<Kind>(value). A
+// Value has only arithmetic: comparisons go inside the static each(function, values...), which applies it to every
+// part.
 #pragma once
 
 #include <fusedops/detail/shared/activation.h>
@@ -73,15 +75,21 @@ class Units {
   static FUSEDOPS_CELL_INLINE Value tanh(Value x) { return Lanes::template activate<Activation::kTanh>(x); }
   static FUSEDOPS_CELL_INLINE Value relu(Value x) { return Lanes::template activate<Activation::kRelu>(x); }
 
+  // `grad`, where relu's result is above zero or NaN.
+  static FUSEDOPS_CELL_INLINE Value relu_grad(Value result, Value grad) {
+    return Lanes::each([](auto y, auto g) { return y <= 0 ? decltype(g){} : g; }, result, grad);
+  }
+
   // A half type would round a gate of 0.999 to 1, and the backward pass would find shut what the forward pass left
   // ajar. So a sigmoid between 1/2 and 1 is saved as gate - 1, which keeps its digits and is known by its sign.
   static FUSEDOPS_CELL_INLINE Value fold(Value gate) {
-    return sizeof(S) == 2 ? (gate + gate > 1 ? (gate < 1 ? gate - 1 : gate) : gate) : gate;
+    return sizeof(S) == 2 ? Lanes::each([](auto g) { return g + g > 1 ? (g < 1 ? g - 1 : g) : g; }, gate) : gate;
   }
 
   static FUSEDOPS_CELL_INLINE Gate<Value> unfold(Value saved) {
     if constexpr (sizeof(S) == 2) {
-      return {saved < Value{} ? 1 + saved : saved, saved < Value{} ? -saved : 1 - saved};
+      return {Lanes::each([](auto s) { return s < 0 ? 1 + s : s; }, saved),
+              Lanes::each([](auto s) { return s < 0 ? -s : 1 - s; }, saved)};
     } else {
       return {saved, 1 - saved};
     }

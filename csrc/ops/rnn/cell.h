@@ -32,7 +32,7 @@ struct Cell {
   FUSEDOPS_CELL_INLINE void backward(int, U& units, V grad) const {
     const V state = saves_result ? units.saved(0) : units.memory();
     units.set_memory(units.previous());
-    units.set_sum_grad(0, recurrent::activation_grad(activation, state, grad));
+    units.set_sum_grad(0, recurrent::activation_grad<U>(activation, state, grad));
   }
 };
 

@@ -42,6 +42,16 @@ FUSEDOPS_INLINE auto part_of(const A& argument, [[maybe_unused]] int index) {
   }
 }
 
+// The compiler will not narrow an int to float lanes unless it is a constant.
+template <typename B, typename A>
+FUSEDOPS_INLINE auto operand_beside(const A& operand) {
+  if constexpr (std::is_same_v<A, int>) {
+    return Element<B>(operand);
+  } else {
+    return operand;
+  }
+}
+
 }  // namespace detail
 
 // function(args...) for each part of the bundles among `args`, or just once if there is none.
@@ -59,10 +69,10 @@ FUSEDOPS_INLINE auto zip(Function function, const Args&... args) {
   }
 }
 
-#define FUSEDOPS_BUNDLE_OPERATOR(op)                            \
-  template <typename A, typename B, detail::IfBundle<A, B> = 0> \
-  FUSEDOPS_INLINE auto operator op(const A& a, const B& b) {    \
-    return zip([](auto x, auto y) { return x op y; }, a, b);    \
+#define FUSEDOPS_BUNDLE_OPERATOR(op)                                                                               \
+  template <typename A, typename B, detail::IfBundle<A, B> = 0>                                                    \
+  FUSEDOPS_INLINE auto operator op(const A& a, const B& b) {                                                       \
+    return zip([](auto x, auto y) { return x op y; }, detail::operand_beside<B>(a), detail::operand_beside<A>(b)); \
   }
 FUSEDOPS_BUNDLE_OPERATOR(+)
 FUSEDOPS_BUNDLE_OPERATOR(-)

@@ -45,7 +45,8 @@ class Lookahead {
 
  private:
   static constexpr uint64_t kLineBytes = 64;
-  static constexpr int64_t kCapacity = 2048;  // 128 KiB, which leaves most of an L2 cache to the work at hand
+  // A quarter of an L2 cache, which has 1 MiB or more beside AVX-512, and 512 KiB beside AVX2.
+  static constexpr int64_t kCapacity = kVectorBytes == 64 ? 4096 : 2048;
 
   __attribute__((noinline)) void add_rows(const void* data, int64_t rows, int64_t bytes, int64_t stride) {
     const uint64_t begin = reinterpret_cast<uintptr_t>(data);
