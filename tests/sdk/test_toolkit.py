@@ -15,6 +15,7 @@ from fusedops.build import backends, cache, parts
 from fusedops.build.recipe import Recipe
 from fusedops.build.user_recipe import for_backend
 from tests import emulator
+from tests.contract.checks import threads
 from tests.sdk.libraries import PLUGINS, QUICK, ROOT
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -95,6 +96,16 @@ class TestCpu:
         arguments = [torch.randn(shape).to(dtype) / 2 for shape in ((rows, depth), (cols, depth), (cols,))]
         expected = F.silu(F.linear(*(each.double() for each in arguments)))
         torch.testing.assert_close(kit.linear_silu(*arguments), expected.to(dtype))
+
+    @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+    @pytest.mark.parametrize("cols", [1, 7, 30, 61])
+    def test_a_deep_and_narrow_product(self, kit, dtype, cols):
+        """It is formed transposed. Sums of -1, 0 and 1 are exact until they are stored."""
+        a, b, start = (torch.randint(-1, 2, shape).double() for shape in ((1030, 512), (1030, cols), (512, cols)))
+        for count in (1, 4):
+            with threads(count):
+                got = kit.add_weight_gradient(a.to(dtype), b.to(dtype), start.to(dtype))
+            assert torch.equal(got, (start + a.t() @ b).to(dtype))
 
     def test_a_product_names_shapes_that_do_not_fit(self, kit):
         # What std::invalid_argument becomes is torch's choice, and in 2.16 it is a RuntimeError.

@@ -133,6 +133,9 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& c, const GemmOptions& 
   dispatch_acc(c.dtype, [&](auto zero) {
     using T = decltype(zero);
     const WideRow<T> bias(options.bias);
+    if (!options.bias && !options.epilogue && detail::packs_better_transposed<T>(a, b)) {
+      return multiply<T>(b.transposed(), a.transposed(), {c.transposed(), options.accumulate});
+    }
     multiply<T>(a, b, {c, options.accumulate, bias.data(), options.epilogue, options.beside.data()});
   });
 }

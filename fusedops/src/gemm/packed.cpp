@@ -28,6 +28,10 @@ constexpr int64_t kOuterSize = 1024 + 128;
 // kAliasingBytes and its columns would crowd into a few of the L2 cache's sets.
 constexpr int64_t kMostUnpackedUses = 8 * kPanelCols<float>;
 constexpr int64_t kAliasingBytes = 2048;
+// A product is transposed to spare that packing only if b is this narrow, and if it is deep enough to repay transposing
+// c.
+constexpr int64_t kMostTransposedPanels = 2;
+constexpr int64_t kLeastTransposedDepth = 1024;
 // Rows of a column-major a that are read side by side while packing: no more than an L1 set holds.
 constexpr int64_t kPackStreams = 8;
 
@@ -82,6 +86,12 @@ class LeftBlock {
   }
 
   // `uses` is the number of columns that it will be multiplied by.
+  static bool in_place(const Matrix& a, int64_t uses) {
+    const bool usable_columns =
+        a.dtype == kDTypeOf<T> && a.row_stride == 1 && a.col_stride * sizeof(T) % kAliasingBytes != 0;
+    return has_usable_rows(a) || (usable_columns && uses <= kMostUnpackedUses);
+  }
+
   LeftBlock(const Matrix& a, int64_t uses)
       : depth_(ceil_div(a.cols, kSteps<P>)),
         stride_(round_up(depth_, kLanes<T>) + kLanes<T>),
@@ -122,12 +132,6 @@ class LeftBlock {
   }
 
  private:
-  static bool in_place(const Matrix& a, int64_t uses) {
-    const bool usable_columns =
-        a.dtype == kDTypeOf<T> && a.row_stride == 1 && a.col_stride * sizeof(T) % kAliasingBytes != 0;
-    return has_usable_rows(a) || (usable_columns && uses <= kMostUnpackedUses);
-  }
-
   int64_t depth_;
   int64_t stride_;
   Scratch<P> buffer_;
@@ -220,6 +224,16 @@ void multiply_outer_block(const Matrix& a, const Matrix& b, const Destination<T>
 }
 
 }  // namespace
+
+template <typename T>
+bool packs_better_transposed(const Matrix& a, const Matrix& b) {
+  const bool is_narrow = b.cols <= kMostTransposedPanels * kPanelCols<T> && 2 * b.cols < a.rows;
+  return is_narrow && a.cols >= kLeastTransposedDepth && a.row_stride == 1 && b.col_stride == 1 &&
+         !LeftBlock<T>::in_place(a, b.cols);
+}
+
+template bool packs_better_transposed<float>(const Matrix&, const Matrix&);
+template bool packs_better_transposed<double>(const Matrix&, const Matrix&);
 
 template <typename T>
 void multiply_packed(const Matrix& a, const Matrix& b, const Destination<T>& out) {

@@ -69,6 +69,11 @@ inline bool multiplies_pairs(const Matrix& a, const Matrix& b) {
 template <typename T>
 void multiply_packed(const Matrix& a, const Matrix& b, const Destination<T>& out);
 
+// Whether packing a would take much of the time, as in the gradient of a narrow layer's weight. In b^T @ a^T it is
+// packed in whole vectors, and fetched ahead.
+template <typename T>
+bool packs_better_transposed(const Matrix& a, const Matrix& b);
+
 // Whether the depth is so small that writing the result is most of the work.
 bool is_shallow(const Matrix& a);
 

@@ -55,8 +55,8 @@ constexpr auto tile_kernels(std::integer_sequence<int, Index...>) {
 }  // namespace
 
 template <typename S>
-void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<LeftOf<S>> a, RightOperand<S> b, Acc<S>* c,
-                    int64_t c_stride, bool accumulate, Lookahead* lookahead) {
+void multiply_block(int64_t rows, int64_t cols, int64_t depth, const LeftOperand<LeftOf<S>>& a,
+                    const RightOperand<S>& b, Acc<S>* c, int64_t c_stride, bool accumulate, Lookahead* lookahead) {
   using T = Acc<S>;
   static constexpr auto kKernels = tile_kernels<S>(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
   for (int64_t col = 0; col < cols; col += kPanelCols<T>) {
@@ -76,9 +76,9 @@ void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<LeftO
   }
 }
 
-#define FUSEDOPS_INSTANTIATE(S)                                                                                \
-  template void multiply_block<S>(int64_t, int64_t, int64_t, LeftOperand<LeftOf<S>>, RightOperand<S>, Acc<S>*, \
-                                  int64_t, bool, Lookahead*)
+#define FUSEDOPS_INSTANTIATE(S)                                                                                     \
+  template void multiply_block<S>(int64_t, int64_t, int64_t, const LeftOperand<LeftOf<S>>&, const RightOperand<S>&, \
+                                  Acc<S>*, int64_t, bool, Lookahead*)
 FUSEDOPS_INSTANTIATE(double);
 FUSEDOPS_INSTANTIATE(float);
 FUSEDOPS_INSTANTIATE(BFloat16);

@@ -44,6 +44,18 @@ Tensor misshapen_product(const Tensor& x) {
   return fusedops::allocate(x);
 }
 
+// start + a^T @ b
+Tensor add_weight_gradient(const Tensor& a, const Tensor& b, const Tensor& start) {
+  Tensor out = torch::stable::clone(start);
+  FUSEDOPS_DISPATCH((double, float, c10::BFloat16), a.scalar_type(), "add_weight_gradient", [&] {
+    const auto view = [](const Tensor& t) {
+      return Matrix::of(t.const_data_ptr<scalar_t>(), t.size(0), t.size(1), t.size(1));
+    };
+    cpu::gemm(view(a).transposed(), view(b), view(out), {/*accumulate=*/true});
+  });
+  return out;
+}
+
 Tensor scratch_address(const Tensor& x) {
   const cpu::Scratch<char> memory(64);
   return torch::stable::fill_(fusedops::allocate(x), double(reinterpret_cast<uintptr_t>(memory.data())));
@@ -97,6 +109,10 @@ FUSEDOPS_OP(draws)
     .Attrs({"col: int64_t", "count: int64_t"})
     .Cpu<draws>();
 FUSEDOPS_OP(misshapen_product).Inputs({"x: float32[6]"}).Outputs({"out: float32[6]"}).Cpu<misshapen_product>();
+FUSEDOPS_OP(add_weight_gradient)
+    .Inputs({"a: [K, M]", "b: [K, N]", "start: [M, N]"})
+    .Outputs({"out: [M, N]"})
+    .Cpu<add_weight_gradient>();
 FUSEDOPS_OP(scratch_address).Inputs({"x: float64[]"}).Outputs({"out: float64[]"}).Cpu<scratch_address>();
 FUSEDOPS_OP(packed_product)
     .Inputs({"x: [R, K]", "weight: [N, K]", "bias: [N]", "start: [R, N]"})

@@ -282,6 +282,7 @@ class Call {
   // torch requires fresh outputs, and tracing assumes their strides.
   void detach_outputs() {
     std::vector<uint64_t> storages;
+    storages.reserve(plan_.inputs.size() + outputs_.size());
     for (size_t index = 0; index < plan_.inputs.size(); ++index) {
       for (const Tensor& tensor : arguments_[index].tensors) {
         storages.push_back(Extent::of(tensor).storage);

@@ -124,7 +124,8 @@ FUSEDOPS_INLINE void for_each_in_tile(V (&tile)[Rows][Vectors], Body&& body) {
 // calling thread. Nothing past `cols` is written. Compiled once, for every S.
 template <typename S>
 FUSEDOPS_PART(micro_kernel)
-void multiply_block(int64_t rows, int64_t cols, int64_t depth, LeftOperand<LeftOf<S>> a, RightOperand<S> b, Acc<S>* c,
-                    int64_t c_stride, bool accumulate, Lookahead* lookahead = nullptr);
+void multiply_block(int64_t rows, int64_t cols, int64_t depth, const LeftOperand<LeftOf<S>>& a,
+                    const RightOperand<S>& b, Acc<S>* c, int64_t c_stride, bool accumulate,
+                    Lookahead* lookahead = nullptr);
 
 }  // namespace fusedops::cpu
