@@ -48,7 +48,8 @@ def fuse(shapes: str) -> Callable[[Callable[..., Any]], OpFunction]:
         compiled = compile_function(shapes, function)
         meta, module = compiled.signature.meta, getattr(function, "__module__", "")
         op: Any = library_of(compiled.library, compiled.source, module)._operators[meta.name]
-        formula = OnCuda(op.meta, WidenedFunction(function, meta), compiled, module)
+        uses_largest = any(trace.uses_largest_float for trace in compiled.traces)
+        formula = OnCuda(op.meta, WidenedFunction(function, meta, uses_largest), compiled, module)
         op.use_formula(formula)
         op.imported_as = module, getattr(function, "__qualname__", "")
         texts = inspect.getdoc(function), describe(meta), formula.description()
@@ -65,7 +66,10 @@ class WidenedFunction:
     Pickles name this class.
     """
 
-    def __init__(self, function: Callable[..., Any], meta: OpMeta) -> None:
+    uses_largest_float = False  # for pickles that lack it
+
+    def __init__(self, function: Callable[..., Any], meta: OpMeta, uses_largest_float: bool = False) -> None:
+        self.uses_largest_float = uses_largest_float
         self.function = function
         self.inputs = [(slot.name, slot.shares_dtype) for slot in meta.inputs]
         self.dtypes = [slot.dtype for slot in meta.outputs]
@@ -82,7 +86,12 @@ class WidenedFunction:
         results = []
         for each, dtype in zip(outputs, self.dtypes, strict=True):
             if dtype is None or dtype == "acc":
-                results.append(each.to(torch.promote_types(shared[0], torch.float32) if dtype else shared[0]))
+                declared = torch.promote_types(shared[0], torch.float32) if dtype else shared[0]
             else:
-                results.append(each.to(getattr(torch, dtype)))
+                declared = getattr(torch, dtype)
+            if self.uses_largest_float and declared in (torch.float16, torch.bfloat16):
+                plain = each.detach()
+                narrowed = each - plain + plain.sign() * torch.finfo(declared).max
+                each = torch.where(plain.abs() == torch.finfo(torch.float32).max, narrowed, each)
+            results.append(each.to(declared))
         return results

@@ -70,6 +70,8 @@ class Host:
             arguments = ", ".join(["call", *sizes, *(f"n_{attr.name}" for attr in meta.attrs)])
             for trace, kernel in zip(self.traces, bodies, strict=True):
                 self._call(trace, kernels[tuple(kernel)], arguments)
+            if name == "forward" and any(trace.uses_largest_float for trace in self.traces):
+                lines.add(f"call.narrow_largest_floats<{'double' if self.is_wide else 'float'}>();")
             results = ", ".join(f"call.result({at})" for at in range(len(outputs)))
             lines.add(f"return {results};" if len(outputs) == 1 else f"return {{{results}}};")
         lines.add("FUSEDOPS_END_WRAPPER", "")

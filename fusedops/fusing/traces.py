@@ -10,7 +10,7 @@ import torch
 
 from fusedops.fusing.arrays import kind_of_dtype, reading, writes_of
 from fusedops.fusing.context import Context, Unsupported, is_users
-from fusedops.fusing.graph import Source, reachable
+from fusedops.fusing.graph import Source, nodes_of, reachable
 from fusedops.fusing.numbers import Number, OpenShape, Shape
 from fusedops.fusing.signature import Signature
 from fusedops.fusing.sizes import named, shape_text
@@ -26,6 +26,13 @@ class Trace:
     inputs: list[Source]
     outputs: list[Source]
     context: Context
+
+    @property
+    def uses_largest_float(self) -> bool:
+        """As `nan_to_num()` and `finfo(x.dtype).min` do. In a half type's result it stands for that type's largest."""
+        largest = repr(torch.finfo(torch.float32).max)
+        constants = (each.data for each in nodes_of(self.outputs) if each.op == "constant")
+        return not self.is_float64 and any(text.removeprefix("-") == largest for text in constants)
 
 
 def computed_as(slot: Slot, shared: torch.dtype) -> torch.dtype:

@@ -3,12 +3,14 @@
 import functools
 import numbers
 import types
+from unittest import mock
 
 import pytest
 import torch
 
 import fusedops
 from fusedops.fusing import compile_function
+from fusedops.runtime.calling import formula
 from tests.fuse.comparing import compare
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -112,3 +114,16 @@ def test_no_derivative_comes_from_a_function_whose_numbers_have_changed():
             assert op(x).item() == 2
             with pytest.raises(RuntimeError, match="has changed since"):
                 derivative()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_a_dtypes_limits_are_its_own(dtype):
+    def limited(x):
+        return x.nan_to_num(), x.masked_fill(x < 0, torch.finfo(x.dtype).min)
+
+    op = fusedops.fuse("x: [N] -> [N], [N]")(limited)
+    x = torch.tensor([-torch.inf, -2, 0.5, torch.inf, torch.nan], dtype=dtype)
+    exactly = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    exactly(op(x), limited(x))
+    with mock.patch.object(formula, "formula_devices", {"cpu"}):
+        exactly(op(x), limited(x))

@@ -68,6 +68,23 @@ class Call {
     return static_cast<E*>(allocate_output(index, kDType<E>));
   }
 
+  // Before the results are rounded to a half type, in which the largest float32 would be infinite.
+  template <typename E>
+  void narrow_largest_floats() {
+    for (const Output& output : outputs_) {
+      if (!output.tensor || output.tensor->scalar_type() != kDType<E> ||
+          (output.dtype != ScalarType::Half && output.dtype != ScalarType::BFloat16)) {
+        continue;
+      }
+      const E wide = std::numeric_limits<float>::max();
+      const E narrow = output.dtype == ScalarType::Half ? 0x1.FFCp15 : 0x1.FEp127;
+      E* const values = static_cast<E*>(output.tensor->data_ptr());
+      for (int64_t index = 0, count = output.tensor->numel(); index < count; ++index) {
+        values[index] = values[index] == wide ? narrow : values[index] == -wide ? -narrow : values[index];
+      }
+    }
+  }
+
   Tensor result(int index) {
     Output& output = outputs_[index];
     if (!needs_[index]) {
