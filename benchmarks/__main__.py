@@ -16,7 +16,7 @@ TORCH_ISA = {
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", help="parts of names, such as ffn or 'gru-*-dense' (default: all)")
+    add("workloads", nargs="*", help="starts of names, such as ffn or '*-dense' (default: all)")
     add("--peers", nargs="*", metavar="NAME", help="some of: eager compiled ort sdpa floor ... (default: all)")
     add("--dtype", nargs="+", choices=["float64", "float32", "bfloat16", "float16"], help="default: the workload's")
     add("--threads", nargs="+", type=int, metavar="N", help="default: 2")

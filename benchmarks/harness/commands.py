@@ -22,7 +22,7 @@ SWEEP_TURN = 0.01
 
 
 def _is_picked(workload: Workload, options: Namespace) -> bool:
-    return any(fnmatch.fnmatch(workload.name, f"*{pattern}*") for pattern in options.workloads or ["*"])
+    return any(fnmatch.fnmatch(workload.name, f"{pattern}*") for pattern in options.workloads or ["*"])
 
 
 def _variants(workload: Workload, options: Namespace) -> Iterator[tuple[Workload, int]]:

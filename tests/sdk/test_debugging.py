@@ -64,9 +64,9 @@ def test_a_damaged_database_is_left_alone(page, capsys):
 
 def test_a_stub_of_a_library_has_every_op(ops, capsys):
     assert main(["stub", str(ops.path)]) == 0
-    namespace = {}
-    exec(capsys.readouterr().out, namespace)
-    assert set(namespace["__annotations__"]) == set(ops._operators)
+    stub = types.ModuleType("stub")
+    exec(capsys.readouterr().out, vars(stub))
+    assert set(stub.__annotations__) == set(ops._operators)
 
 
 def test_a_stub_of_a_module_has_its_names(ops, capsys, monkeypatch):

@@ -20,7 +20,7 @@ _LIBRARIES = frozenset(
     [
         *("torch", "numpy", "builtins", "math", "cmath", "operator", "_operator", "itertools", "functools"),
         *("_functools", "collections", "numbers", "typing", "types", "abc", "enum", "dataclasses", "contextlib"),
-        *("warnings", "_warnings", "_collections"),
+        *("warnings", "_warnings", "_collections", "reprlib"),
     ]
 )
 _READS_ELSEWHERE = frozenset(["open", "input", "eval", "exec", "globals", "vars", "__import__"])
@@ -36,6 +36,7 @@ _PLAIN_TYPES = (
 _BOOKKEEPING = frozenset(
     [
         *("__dict__", "__weakref__", "__doc__", "__module__", "__annotations__", "__firstlineno__", "__slotnames__"),
+        *("__annotate_func__", "__annotations_cache__"),  # from Python 3.14 on
         *("__dataclass_fields__", "__dataclass_params__", "_abc_impl", "_backward_cls"),
     ]
 )
