@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -158,6 +160,18 @@ def test_pickles_open_in_a_new_process(tmp_path):
         "    torch.testing.assert_close(op(*inputs), expected)"
     )
     finish(start_python("-c", script, tmp_path / "calls.pt", cwd=ROOT))
+
+
+def test_pickling_outlives_a_lazy_module_that_cannot_import(monkeypatch):
+    def missing(name):
+        raise ModuleNotFoundError(name)
+
+    op, lazy = scaled_by(5), types.ModuleType("lazy")
+    lazy.__getattr__ = missing
+    with monkeypatch.context() as patched:
+        patched.setitem(sys.modules, "lazy", lazy)
+        stored = pickle.dumps(op)
+    assert pickle.loads(stored) == op
 
 
 @pytest.mark.slow

@@ -93,5 +93,6 @@ def _pickled(functions: Any) -> bytes:
     """A lambda is left behind: a process that loads the library itself has no need of it."""
     try:
         return pickle.dumps(functions)
-    except (pickle.PicklingError, AttributeError, TypeError):
+    # pickle looks for a function from `exec` in every module, and a lazy one, as in transformers, may fail to import.
+    except (pickle.PicklingError, AttributeError, TypeError, ImportError):
         return pickle.dumps(None)
