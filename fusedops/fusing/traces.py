@@ -4,6 +4,7 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,9 +28,12 @@ class Trace:
     outputs: list[Source]
     context: Context
 
-    @property
+    @cached_property
     def uses_largest_float(self) -> bool:
-        """As `nan_to_num()` and `finfo(x.dtype).min` do. In a half type's result it stands for that type's largest."""
+        """Whether float32's limit is among its constants, as after `nan_to_num()` or `finfo(x.dtype).min`.
+
+        A half-precision result then gets its own limit in that place, since float32's would round to infinity.
+        """
         largest = repr(torch.finfo(torch.float32).max)
         constants = (each.data for each in nodes_of(self.outputs) if each.op == "constant")
         return not self.is_float64 and any(text.removeprefix("-") == largest for text in constants)
