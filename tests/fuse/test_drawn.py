@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import fusedops
 from benchmarks.fuse import function_of
 from tests.contract.checks import threads
-from tests.fuse.comparing import LAYOUTS, as_tuple, compare
+from tests.fuse.comparing import LAYOUTS, compare
 from tests.fuse.drawn import NAMES, Drawn
 
 CALLS = 24
@@ -59,7 +59,7 @@ def try_call(rng, drawn, op):
     share = 0 if drawn.rounds_before_a_kink and grid == 2 else rng.choice([1, 1, 1, 0.5, 0.2])
     needs = [rng.random() < share for _ in inputs]
     used = None if rng.random() < 0.7 else rng.sample(range(len(op.meta.outputs)), 1)
-    if grid > 2 and rng.random() < 0.4 and not drawn.casts_to_integers:
+    if is_spoilt := grid > 2 and rng.random() < 0.4 and not drawn.casts_to_integers:
         spoilt = rng.choice([x for x in inputs if x.is_floating_point()]).view(-1)
         start = rng.randrange(len(spoilt) or 1)
         spoilt[start : start + 1] = rng.choice([math.nan, math.inf, -math.inf])
@@ -68,11 +68,12 @@ def try_call(rng, drawn, op):
     special = [x[~x.isfinite()].tolist() for x in inputs]
     call = f"{sizes}, {dtype}, grid {grid}, needs {needs}, used {used}, {count} threads, {layout.__name__}, {special}"
     try:
-        outputs = as_tuple(function_of(op)(*inputs, **attrs))
+        function_of(op)(*inputs, **attrs)
     except (IndexError, RuntimeError, ValueError):  # as the largest of no elements does
         assert 0 in sizes.values()
         return
-    skips_unread = drawn.leaves_elements_unread or not all(each.numel() for each in outputs)
+    # Only here may torch's NaN be a number: it was put into a scan, and may feed nothing but an unused output.
+    skips_unread = bool(is_spoilt and used and drawn.scanned and drawn.leaves_elements_unread)
     try:
         with threads(count):
             compare(op, inputs, dtype, needs, layout, used, signed_infinities=False, skips_unread=skips_unread, **attrs)
