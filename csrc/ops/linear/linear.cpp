@@ -12,7 +12,7 @@ Tensor forward(const Tensor& input, const Tensor& weight, const OptionalTensor& 
   std::vector<int64_t> sizes = input.sizes().vec();
   sizes.back() = weight.size(0);
   const Tensor out = allocate(input, sizes);
-  multiply(input, matrix_of(input), matrix_of(weight).transposed(), matrix_of(out), {false, matrix_of(bias)});
+  matmul(input, matrix_of(input), matrix_of(weight).transposed(), matrix_of(out), {false, matrix_of(bias)});
   return out;
 }
 

@@ -1,4 +1,4 @@
-// The products of a linear layer, on the CPU's better GEMM.
+// The products of a linear layer's backward.
 #pragma once
 
 #include <algorithm>
@@ -11,23 +11,6 @@ namespace fusedops::linear {
 // The live rows of a vocabulary's gradient are gathered a few columns at a time, and so are never in memory twice.
 constexpr int64_t kChunkBytes = 8 << 20;
 constexpr int64_t kFewestChunkCols = 2048;
-// Multiply-adds from which a call of torch's mm costs nothing beside the product.
-constexpr int64_t kLeastBlasWork = 1 << 21;
-
-// On Intel's cores MKL is as fast as our GEMM or faster, and here there is no epilogue to gain by.
-inline bool blas_is_better(const Matrix& a, const Matrix& b) {
-#ifdef __x86_64__
-  return __builtin_cpu_is("intel") && size_of(a.dtype) > 2 &&
-         checked_product({a.rows, a.cols, b.cols}) >= kLeastBlasWork;
-#else
-  return false;
-#endif
-}
-
-inline void multiply(const Tensor& like, const Matrix& a, const Matrix& b, const Matrix& c,
-                     const MatmulOptions& options = {}) {
-  (blas_is_better(a, b) ? torch_matmul : matmul)(like, a, b, c, options);
-}
 
 // For R rows, K inputs and N outputs. The three results are optional.
 struct Backward {
@@ -50,10 +33,10 @@ inline void run_dense(const Tensor& like, const Backward& pass, bool adds_to_gra
     sum_rows(like, pass.grad_out, pass.grad_bias);
   }
   if (pass.grad_weight) {
-    multiply(like, pass.grad_out.transposed(), pass.input, pass.grad_weight);
+    matmul(like, pass.grad_out.transposed(), pass.input, pass.grad_weight);
   }
   if (pass.grad_input) {
-    multiply(like, pass.grad_out, pass.weight, pass.grad_input, {adds_to_grad_input});
+    matmul(like, pass.grad_out, pass.weight, pass.grad_input, {adds_to_grad_input});
   }
 }
 

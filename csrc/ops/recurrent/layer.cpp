@@ -1,5 +1,6 @@
 #include "ops/recurrent/layer.h"
 
+#include <fusedops/detail/cpu/gemm.h>
 #include <fusedops/detail/host/matmul.h>
 
 namespace fusedops::recurrent {
@@ -89,10 +90,10 @@ class Layer {
   // The same, with a cache line to spare where the columns would crowd into a few of the cache's sets. The weights'
   // gradients read these rows by column, and would otherwise have to copy them first.
   Tensor allocate_spread_rows(int64_t cols) const {
-    constexpr int64_t kCrowdingBytes = 2048;
     constexpr int64_t kLineBytes = 64;
     const int64_t size = size_of(recurrence.dtype);
-    return allocate_rows(cols + (recurrence.directions * cols * size % kCrowdingBytes == 0 ? kLineBytes / size : 0));
+    const bool crowds = recurrence.directions * cols * size % cpu::detail::kAliasingBytes == 0;
+    return allocate_rows(cols + (crowds ? kLineBytes / size : 0));
   }
 
   Matrix columns_of(const Tensor& rows, int direction) const {

@@ -14,7 +14,7 @@ namespace {
 // torch allows a tensor 64 dimensions.
 constexpr int kMaxLoops = 64;
 
-// What the runtime's plan.py appends to the plan of a Map or a Scan.
+// What the runtime's check_plan.py appends to the plan of a Map or a Scan.
 struct Wiring {
   int64_t pass;
   int64_t values;

@@ -1,6 +1,7 @@
 // Splits a product among threads. Each worker then packs for itself, so none ever waits for another.
 #include <fusedops/detail/cpu/gemm.h>
 
+#include <algorithm>
 #include <limits>
 #include <stdexcept>
 #include <string>
@@ -101,6 +102,16 @@ void multiply(const Matrix& a, const Matrix& b, const Destination<T>& out) {
   }
 }
 
+// A tile would fill one lane of each vector, with one long sum. Dot products fill every lane, and round less.
+template <typename T>
+void multiply_by_vector(const Matrix& a, const Matrix& b, const Matrix& c, bool accumulate, const T* bias) {
+  const Scratch<T> biases(bias ? c.rows : 0);
+  if (bias) {
+    std::fill_n(biases.data(), c.rows, *bias);
+  }
+  multiply<T>(b.transposed(), a.transposed(), {c.transposed(), accumulate, bias ? biases.data() : nullptr});
+}
+
 std::string shape_of(const Matrix& matrix) {
   return "[" + std::to_string(matrix.rows) + ", " + std::to_string(matrix.cols) + "]";
 }
@@ -133,6 +144,9 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& c, const GemmOptions& 
   dispatch_acc(c.dtype, [&](auto zero) {
     using T = decltype(zero);
     const WideRow<T> bias(options.bias);
+    if (b.cols == 1 && a.col_stride == 1 && !options.epilogue) {
+      return multiply_by_vector<T>(a, b, c, options.accumulate, bias.data());
+    }
     if (!options.bias && !options.epilogue && detail::packs_better_transposed<T>(a, b)) {
       return multiply<T>(b.transposed(), a.transposed(), {c.transposed(), options.accumulate});
     }

@@ -25,9 +25,8 @@ constexpr int64_t kMostStripTiles = 8;
 // of the other, which makes packing about 2% of the work.
 constexpr int64_t kOuterSize = 1024 + 128;
 // A column-major a is read where it lies if it meets at most this many columns, unless its stride is a multiple of
-// kAliasingBytes and its columns would crowd into a few of the L2 cache's sets.
+// kAliasingBytes.
 constexpr int64_t kMostUnpackedUses = 8 * kPanelCols<float>;
-constexpr int64_t kAliasingBytes = 2048;
 // A product is transposed to spare that packing only if b is this narrow, and if it is deep enough to repay transposing
 // c.
 constexpr int64_t kMostTransposedPanels = 2;

@@ -20,7 +20,7 @@ CASES = [
         function=linear,
         reference=F.linear,
         make=make,
-        variants={"biased": {}, "bare": {"biased": False}},
+        variants={"biased": {}, "bare": {"biased": False}, "one_output": {"outputs": 1}},
         # Across the products for few rows and for little depth, a tile, a panel and a block of the depth.
         sizes=st.fixed_dictionaries(
             {

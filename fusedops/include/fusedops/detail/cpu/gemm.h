@@ -36,6 +36,10 @@ FUSEDOPS_PART(gemm) void sum_rows(const Matrix& matrix, const Matrix& out, bool 
 
 namespace detail {
 
+// Rows that lie a multiple of this apart crowd into a few of the L2 cache's sets, so gemm copies them before it reads
+// them by column.
+constexpr int64_t kAliasingBytes = 2048;
+
 // Whether torch's mm beats gemm on this product.
 FUSEDOPS_PART(gemm) bool torch_is_faster(const Matrix& a, const Matrix& b, const Matrix& c);
 
