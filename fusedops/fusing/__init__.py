@@ -1,7 +1,7 @@
 """Operators written in Python: `fuse` compiles a torch function to a plugin.
 
 tracing, functions/, arrays, scanning   run the function on symbolic tensors, which gives a graph
-captured, true_types                    keep what Python sees there true to a real call
+captured, true_types, checks            keep what Python sees there, and what raises, true to a real call
 gradients, saving                       add the backward's graph, and choose what the forward keeps for it
 layout, tasks, schedule, memory         cut each graph into loops over blocks, and give those their buffers
 statements, kernels, host, plugin       write the C++

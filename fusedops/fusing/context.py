@@ -5,11 +5,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import TYPE_CHECKING
 
 import torch
 
 from fusedops.fusing.graph import Node, Source
 from fusedops.fusing.sizes import Axis, Size
+
+if TYPE_CHECKING:
+    from fusedops.fusing.arrays import Array
 
 _PACKAGES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
 
@@ -26,10 +30,9 @@ class Unsupported(BaseException):
 @dataclass(eq=False)
 class Context:
     calls: list[str] = field(default_factory=list)  # the function's calls of torch, which identify it
-    requirements: dict[Size, str] = field(default_factory=dict)  # sizes that may not be negative, and what needs that
-    histories: list[tuple[Size, ...]] = field(
-        default_factory=list
-    )  # [T, *state], for the states that are worth storing
+    conditions: dict[str, str] = field(default_factory=dict)  # on sizes and attributes: the C++, and the error's text
+    checks: list[tuple[str, "Array"]] = field(default_factory=list)  # an error's text, and a count that must be zero
+    histories: list[tuple[Size, ...]] = field(default_factory=list)  # [T, *state], of the states worth storing
     written: set[Node | Source] = field(default_factory=set)  # what is computed so far, for later writes to share
     attributes: set[str] = field(default_factory=set)  # those of type int, which may be negative
     refusals: list[Unsupported] = field(default_factory=list)  # a bare `except:` may have caught them
@@ -78,4 +81,8 @@ def require(size: Size, reason: str) -> None:
     if size.constant < 0 and all(factor < 0 for _, factor in size.terms):
         raise Unsupported(f"{reason} needs {size} >= 0")
     if size.constant < 0 or any(factor < 0 for _, factor in size.terms):
-        current().requirements.setdefault(size, reason)
+        require_at_call(size, reason)
+
+
+def require_at_call(size: Size, reason: str) -> None:
+    current().conditions.setdefault(f"{size.cpp} >= 0", f"{reason} needs {size} >= 0")

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fusedops.fusing.context import Unsupported, current, is_called_by_user
+from fusedops.fusing.context import Unsupported, current, is_called_by_user, require_at_call
 from fusedops.fusing.graph import Kind, Node, apply, constant, node
 from fusedops.fusing.sizes import REST, Size, fixed, named
 
@@ -116,7 +116,7 @@ def size_of(value: Any) -> Size:
         return fixed(value)
     if isinstance(value, Number) and value.size is not None:
         for name in sorted(dict(value.size.terms).keys() & current().attributes):
-            current().requirements.setdefault(named(name), "a size or an index")
+            require_at_call(named(name), "a size or an index")
         return value.size
     raise Unsupported(
         "a size or an index must be an integer, or a sum of multiples of the declared sizes. "
@@ -140,6 +140,14 @@ def scalar(value: Scalar, kind: Kind) -> Node:
     if kind == "bool":
         return apply("ne", scalar(value, "real"), 0)
     return node("scalar", (), value.code, kind)
+
+
+def require_that(truth: Any, message: str) -> None:
+    """`truth` is a comparison of plain numbers, or of Numbers, which each call then checks."""
+    if isinstance(truth, Number):
+        current().conditions.setdefault(truth.code, message)
+    elif not truth:
+        raise Unsupported(message)
 
 
 def _derived(template: str, kind: Kind, operands: Sequence[Scalar], code: str = "", is_whole: bool = True) -> Number:
@@ -184,6 +192,11 @@ def _arithmetic(function: Callable[..., Any], a: Any, b: Any) -> Any:
     kind: Kind = "real" if "real" in (kind_of(a), kind_of(b)) else "int"
     if function in _COMPARISONS:
         return _derived(f"int64_t({{0}} {_COMPARISONS[function]} {{1}})", "bool", (a, b))
+    if not current().is_in_call:  # where the operator is the function's own, and so Python's
+        if function in (operator.truediv, operator.floordiv, operator.mod):
+            require_that(b != 0, "a size or an attribute makes Python divide by zero")
+        elif function is operator.pow and not (isinstance(b, int | float) and b >= 0):
+            require_that((a != 0) + (b >= 0) > 0, "a size or an attribute raises zero to a negative power")
     if function is operator.truediv:
         return _derived("(double({0}) / {1})", "real", (a, b), is_whole=False)
     if function is operator.pow and kind == "int" and isinstance(b, int) and 0 < b <= 8:

@@ -81,6 +81,8 @@ class _Writer:
             raise _NoMap("it mixes float64 with other dtypes")
         if trace.uses_largest_float:
             raise _NoMap("it uses its dtype's largest number")
+        if trace.failures:
+            raise _NoMap("it raises an error for some values")
         timed = [{*axes_of(whole(each.shape)), each.recurrence.time} for each in self.states if each.recurrence]
         if len(self.recurrences) > 1 or any(axes != self.loops for axes in timed):
             raise _NoMap("a Scan has one loop, and its states have every other size")

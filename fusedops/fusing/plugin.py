@@ -23,6 +23,7 @@ class Passes:
     layout: Layout
     forward: list[Source]
     backward: dict[int, Source]  # by input
+    failures: Source | None  # the last of `forward`, if the trace checks values
 
 
 def plugin_source(signature: Signature, traces: list[Trace]) -> str:
@@ -45,11 +46,7 @@ def plugin_source(signature: Signature, traces: list[Trace]) -> str:
     places = range(len(inputs), len(inputs) + len(reals)) if len(reals) > 1 else ()
     flags = [f"[[maybe_unused]] const double {given_flag(at)} = call.has_nonzero<T>({at});" for at in places]
     for trace, each in zip(traces, passes, strict=True):
-        checks = [
-            f"require({size.cpp} >= 0, {json.dumps(f'{meta.name}: {reason} needs {size} >= 0')});"
-            for size, reason in trace.context.requirements.items()
-        ]
-        forwards.append(checks + kernel_body(each.forward, each.layout, functions))
+        forwards.append(_checked_forward(trace, each, len(outputs + saved), functions))
         for at, gradient in each.backward.items():
             gradient.slot = varied.index(at)
         backwards.append(flags + kernel_body(list(each.backward.values()), each.layout, functions))
@@ -87,6 +84,18 @@ def plugin_source(signature: Signature, traces: list[Trace]) -> str:
     return "\n".join(lines.lines) + "\n"
 
 
+def _checked_forward(trace: Trace, passes: Passes, free_slot: int, functions: Functions) -> list[str]:
+    before = [f"require({code}, {json.dumps(message)});" for code, message in trace.context.conditions.items()]
+    after = []
+    if passes.failures:
+        passes.failures.slot = free_slot
+        before.append(f"call.declare_counts({len(trace.context.checks)});")
+        after.append(
+            f"call.require_zero_counts<T>({{{', '.join(json.dumps(text) for text, _ in trace.context.checks)}}});"
+        )
+    return before + kernel_body(passes.forward, passes.layout, functions) + after
+
+
 def _method(name: str, texts: Sequence[str]) -> str:
     """One call of FUSEDOPS_OP's builder, as .Inputs({...}). A text may have a marker around it, as "Grad(x)" does."""
     marked = (re.fullmatch(r"(\w+)\((.*)\)", text) or text for text in texts)
@@ -115,9 +124,12 @@ def _differentiated(signature: Signature, trace: Trace, slots: SavedSlots) -> Pa
     gradients = differentiate(upstream)
     plain = Rewriter(lambda node: node.args[0] if node.op in STEERING else None)
     outputs = list(map(plain.source, trace.outputs))
-    layout = Layout(outputs, [*signature.shapes.values(), *trace.context.histories])
+    failures = trace.failures and plain.source(trace.failures)
+    counted = [failures] if failures else []
+    layout = Layout(outputs + counted, [*signature.shapes.values(), *trace.context.histories])
     forward = set(map(plain.node, nodes_of(trace.outputs)))
     varied = sorted(gradients, key=lambda source: source.slot)
     backward = [plain.source(gradients[source]) for source in varied]
     saved, backward = save_for_backward(forward, backward, layout, slots, len(outputs), len(trace.inputs) + len(reals))
-    return Passes(layout, outputs + saved, {source.slot: each for source, each in zip(varied, backward, strict=True)})
+    by_input = {source.slot: each for source, each in zip(varied, backward, strict=True)}
+    return Passes(layout, outputs + saved + counted, by_input, failures)

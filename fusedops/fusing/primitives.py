@@ -96,6 +96,8 @@ PRIMITIVES = {
     "exp": Primitive("exponential({0})", 14, lambda g, y, x: (g * y,)),
     "expm1": _maths("expm1", 40, lambda g, y, x: (g * (y + 1),)),
     "log": Primitive("logarithm({0})", 24, lambda g, y, x: (g / x,)),
+    "log2": Primitive("logarithm<2>({0})", 24, lambda g, y, x: (g / (x * math.log(2)),)),
+    "log10": Primitive("logarithm<10>({0})", 24, lambda g, y, x: (g / (x * math.log(10)),)),
     "log1p": Primitive("log_of_one_plus({0})", 34, lambda g, y, x: (g / (x + 1),)),
     "sin": _maths("sin", 30, lambda g, y, x: (g * apply("cos", x),)),
     "cos": _maths("cos", 30, lambda g, y, x: (g * -apply("sin", x),)),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedops.fusing.arrays import Array, reading, stored, writes_of
 from fusedops.fusing.captured import values_of
+from fusedops.fusing.checks import total_of
 from fusedops.fusing.context import Unsupported, current
 from fusedops.fusing.functions.elementwise import add, detach, for_accumulating, mul
 from fusedops.fusing.functions.factories import full_like
@@ -71,13 +72,13 @@ def _traced(step: Step, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[An
     states = [new_state(recurrence, stored(start)) for start in starts]
     slices = [_sliced(x, x.dim(dim), recurrence.time) for x in inputs]
     context.calls.append(f"scan{[[each._name for each in _leaves(tree)] for tree in (init, xs)], dim, bool(reverse)}")  # type: ignore[attr-defined]
-    start = len(context.calls)
+    start, first_check = len(context.calls), len(context.checks)
 
     def wrapped(tree: Any, arrays: list[Array], role: str) -> Any:
         return _like(tree, (wrap(array, f"{start}.{role}{at}") for at, array in enumerate(arrays)))
 
     def run_step(typed_as: list[Array]) -> tuple[Any, list[Array], list[Array], list[str]]:
-        del context.calls[start:]
+        del context.calls[start:], context.checks[first_check:]
         context.time, context.step = recurrence.time, object()
         carry = [reading(state, each.dtype) for state, each in zip(states, typed_as, strict=True)]
         result = step(wrapped(init, carry, "carry"), wrapped(xs, slices, "x"))
@@ -106,6 +107,9 @@ def _traced(step: Step, init: Any, xs: Any, dim: int, reverse: bool) -> tuple[An
         _set_update(state, update)
         if len(state.shape) <= max(len(x.shape) for x in slices):
             context.histories.append((recurrence.time.size, *state.shape))
+    context.checks[first_check:] = [
+        (message, total_of(_stacked(count, 0, recurrence.time))) for message, count in context.checks[first_check:]
+    ]
     finals = [reading(state.last, each.dtype) for state, each in zip(states, updates, strict=True) if state.last]
     stacks = [_stacked(each, each.dim(dim, inserting=True), recurrence.time) for each in ys]
     if not context.is_grad_enabled:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fusedops.fusing.arrays import kind_of_dtype, reading, writes_of
+from fusedops.fusing.checks import failure_counts
 from fusedops.fusing.context import Context, Unsupported, is_users
 from fusedops.fusing.graph import Source, nodes_of, reachable
 from fusedops.fusing.numbers import Number, OpenShape, Shape
@@ -26,6 +27,7 @@ class Trace:
     flags: dict[str, bool]
     inputs: list[Source]
     outputs: list[Source]
+    failures: Source | None  # see checks.py
     context: Context
 
     @cached_property
@@ -120,4 +122,4 @@ def _trace(function: Callable[..., Any], signature: Signature, is_float64: bool,
             if where is None:
                 raise Unsupported(f"the result `{slot.name}` {problem}")
             raise DeclarationError(f"{meta.name}: the result `{slot.name}` {problem}", *where)
-    return Trace(is_float64, flags, inputs, outputs, context)
+        return Trace(is_float64, flags, inputs, outputs, failure_counts(), context)

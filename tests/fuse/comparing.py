@@ -49,21 +49,24 @@ def compare(
     layout=torch.clone,
     used=None,
     signed_infinities=True,
-    skips_unread=False,
+    may_be_unread=False,
     function=None,
     **attrs,
 ):
     """`inputs` are rounded to `dtype` first. Without `signed_infinities`, an infinity may stand for a NaN.
 
     torch multiplies the zero gradient of an element that nothing reads by its slope, where the op skips it. So with
-    `skips_unread`, a gradient that is NaN in torch may be a number.
+    `may_be_unread`, where torch's gradient is NaN, ours may equal the one that torch gives with the non-finite inputs
+    replaced, if two different replacements agree on it.
     """
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
     needs = [True] * len(inputs) if needs is None else needs
-    wanted, single = (
-        results(function or function_of(op), inputs, each, needs, attrs, used=used)
-        for each in (torch.float64, torch.float32)
-    )
+
+    def eager(inputs, dtype=torch.float64):
+        return results(function or function_of(op), inputs, dtype, needs, attrs, used=used)
+
+    wanted, single = eager(inputs), eager(inputs, torch.float32)
+    mended = [eager([x.nan_to_num(v, v, v) for x in inputs]) for v in (0.3, -1.7) if may_be_unread]
     relative, of_eager = TOLERANCES[dtype]
     for what, got in results(op, inputs, dtype, needs, attrs, layout, used).items():
         want = wanted[what]
@@ -73,8 +76,10 @@ def compare(
         if want.is_floating_point():
             allowed = relative * largest(want) + of_eager * largest(single[what] - want) + CANCELLED[dtype]
             got, want = got.double(), want.double().where(want.to(dtype).isfinite(), want.to(dtype).double())
-            if skips_unread and "gradient" in what:
-                got = got.where(~want.isnan(), want)
+            if mended and "gradient" in what:
+                one, other = (each[what] for each in mended)
+                is_unread = want.isnan() & got.isfinite() & one.isclose(other, 1e-12, 1e-12)
+                want = torch.where(is_unread, one, want)
             if not signed_infinities:
                 got, want = (x.where(x.isfinite(), torch.nan) for x in (got, want))
         torch.testing.assert_close(got, want, rtol=0, atol=allowed, equal_nan=True, msg=f"{what}: {{}}".format)

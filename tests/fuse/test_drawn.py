@@ -72,11 +72,11 @@ def try_call(rng, drawn, op):
     except (IndexError, RuntimeError, ValueError):  # as the largest of no elements does
         assert 0 in sizes.values()
         return
-    # Only here may torch's NaN be a number: it was put into a scan, and may feed nothing but an unused output.
-    skips_unread = bool(is_spoilt and used and drawn.scanned and drawn.leaves_elements_unread)
+    # The NaN may feed nothing but an empty tensor, or a scan's unused output.
+    unread = is_spoilt and bool(0 in sizes.values() or (used and drawn.scanned and drawn.leaves_elements_unread))
     try:
         with threads(count):
-            compare(op, inputs, dtype, needs, layout, used, signed_infinities=False, skips_unread=skips_unread, **attrs)
+            compare(op, inputs, dtype, needs, layout, used, signed_infinities=False, may_be_unread=unread, **attrs)
     except (AssertionError, RuntimeError) as error:
         if 0 in sizes.values() and "1:]" in drawn.source and re.search("a slice or .* needs", str(error)):
             return  # torch shortens a slice that does not fit, and fuse refuses it

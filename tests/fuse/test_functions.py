@@ -155,6 +155,19 @@ def test_a_logarithm_of_a_power_of_its_base_is_whole(dtype):
     assert table(("x.log2()", "x.log10()"))(powers, powers).tolist() == exponents.tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+def test_logarithms_around_the_powers_of_their_bases(dtype):
+    """Within two units in the last place, and never on the other side of a whole number."""
+    most, steps = math.log10(torch.finfo(dtype).max) // 1 - 1, torch.arange(-40, 41, dtype=torch.float64)
+    exponents = torch.arange(-most, most + 1, dtype=torch.float64).expand(2, -1)[..., None]
+    powers = (torch.tensor([2, 10]).view(2, 1, 1) ** exponents).to(dtype)
+    x = (powers * (1 + steps * torch.finfo(dtype).eps)).to(dtype)
+    got = table(("x.log2()", "x.log10()"))(x, x)
+    exact = torch.stack([x[0].double().log2(), x[1].double().log10()])
+    torch.testing.assert_close(got.double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=0)
+    assert ((got - exponents) * steps >= 0).all() and torch.equal(got[0].floor(), exact[0].to(dtype).floor())
+
+
 def test_integers_are_exact():
     values = torch.tensor([-(2**62), -(2**53) - 1, -7, -2, -1, 1, 2, 7, 300, 2**31, 2**53 + 1, 2**63 - 1])
     check(INTEGERS, *torch.meshgrid(torch.cat([values, values[:1] * 0]), values, indexing="ij"), "int64")

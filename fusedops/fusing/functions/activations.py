@@ -11,6 +11,7 @@ from fusedops.fusing.functions.elementwise import cast, clamp, mul, numeric, pri
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.functions.views import chunk
 from fusedops.fusing.graph import Node, apply, constant, where
+from fusedops.fusing.numbers import require_that
 
 _SIXTH = 0.1666666716337204  # torch takes float32's, in float64 too
 _SELU_ALPHA = 1.6732632423543772
@@ -45,6 +46,7 @@ def threshold(input: Array, threshold: Any, value: Any, inplace: bool = False) -
 @implements("F.hardtanh")
 def hardtanh(input: Array, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Array:
     _refuse_in_place(inplace)
+    require_that(min_val <= max_val, "hardtanh needs min_val <= max_val")
     return clamp(input, min_val, max_val, _hardtanh_with_any_bounds)
 
 
@@ -85,6 +87,7 @@ def elu(input: Array, alpha: Any = 1.0, inplace: bool = False) -> Array:
 @implements("celu")
 def celu(input: Array, alpha: Any = 1.0, inplace: bool = False) -> Array:
     _refuse_in_place(inplace)
+    require_that(alpha != 0, "celu needs an alpha other than 0")
     return real(_exponential_linear, input, alpha, 1.0, 1 / alpha)
 
 

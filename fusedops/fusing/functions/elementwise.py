@@ -10,6 +10,7 @@ import torch
 
 from fusedops.fusing import primitives
 from fusedops.fusing.arrays import Array, Value, as_real, kind_of_dtype, pointwise, promoted
+from fusedops.fusing.checks import require_all
 from fusedops.fusing.context import Unsupported, current
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.graph import Kind, Node, added, apply, constant, equal, is_nan, where
@@ -68,7 +69,7 @@ def _define_comparison(names: str, function: Formula) -> None:
         dtype = promoted(a, b)
         operands = cast(a, dtype), cast(b, dtype)
         return pointwise(
-            lambda x, y: function(_rounded(x, dtype), _rounded(y, dtype)), operands, torch.bool, _arithmetic_kind(dtype)
+            lambda x, y: function(rounded(x, dtype), rounded(y, dtype)), operands, torch.bool, _arithmetic_kind(dtype)
         )
 
     _define_binary(names, compare)
@@ -93,23 +94,11 @@ def _reciprocal(x: Node) -> Node:
     return sloped(1 / x, x, -((1 / x) * (1 / x)))
 
 
-def _logarithm(base: int, input: Array) -> Array:
-    """Whole at the powers of the base, as floor(log2(x)) needs, where the quotient alone can be an ulp short."""
-    error = 1.5 * torch.finfo(torch.promote_types(as_real(input.dtype), torch.float32)).eps
-
-    def formula(x: Node) -> Node:
-        y = apply("log", x) / math.log(base)
-        whole = apply("round", y)
-        return apply("grafted", where(apply("abs", y - whole) <= apply("abs", whole) * error, whole, y), y)
-
-    return real(formula, input)
-
-
 def _truncated(x: Node) -> Node:
     return where(x < 0, -apply("floor", -x), apply("floor", x))
 
 
-for _name in ("sqrt", "exp", "log", "sin", "cos", "tan", "tanh", "sinh", "cosh"):
+for _name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tan", "tanh", "sinh", "cosh"):
     _define_real(_name, primitive(_name))
 for _name in ("expm1", "log1p", "erf"):
     _define_real(f"{_name} special.{_name}", primitive(_name))
@@ -119,8 +108,6 @@ _define_real("sigmoid special.expit", primitive("sigmoid"))
 _define_real("special.ndtr", primitive("normal_cdf"))
 _define_real("erfc special.erfc", lambda x: apply("normal_cdf", x * -math.sqrt(2)) * 2)
 _define_real("exp2 special.exp2", lambda x: apply("pow", 2, x))
-implements("log2")(functools.partial(_logarithm, 2))
-implements("log10")(functools.partial(_logarithm, 10))
 _define_real("rsqrt", _rsqrt)
 _define_real("reciprocal", _reciprocal)
 _define_real("frac", lambda x: x - apply("detach", _truncated(x)))
@@ -159,7 +146,14 @@ def mul(input: Value, other: Value) -> Array:
 def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return real(operator.truediv, input, other)
-    return numeric({"floor": _floor_quotient, "trunc": _truncated_quotient}[rounding_mode], input, other)
+    return _dividing({"floor": _floor_quotient, "trunc": _truncated_quotient}[rounding_mode], input, other)
+
+
+def _dividing(function: Formula, a: Value, b: Value) -> Array:
+    if not (promoted(a, b).is_floating_point or (isinstance(b, int) and b)):
+        is_valid = pointwise(lambda _, divisor: apply("ne", divisor, 0), (a, b), torch.bool, "int")
+        require_all(is_valid, "an integer is divided by zero")
+    return numeric(function, a, b)
 
 
 def _floor_quotient(a: Node, b: Node) -> Node:
@@ -232,9 +226,9 @@ def xlogy_of(a: Node, b: Node) -> Node:
 _define_binary("rsub __rsub__", lambda a, b: sub(b, a))
 _define_binary("__rtruediv__", lambda a, b: div(b, a))
 _define_binary("__rpow__", lambda a, b: power(b, a))
-_define_binary("floor_divide __floordiv__", functools.partial(numeric, _floor_quotient), "__rfloordiv__")
-_define_binary("remainder __mod__", functools.partial(numeric, _remainder), "__rmod__")
-_define_binary("fmod", functools.partial(numeric, _fmod))
+_define_binary("floor_divide __floordiv__", functools.partial(_dividing, _floor_quotient), "__rfloordiv__")
+_define_binary("remainder __mod__", functools.partial(_dividing, _remainder), "__rmod__")
+_define_binary("fmod", functools.partial(_dividing, _fmod))
 _define_binary("maximum", functools.partial(numeric, primitive("maximum")))
 _define_binary("minimum", functools.partial(numeric, primitive("minimum")))
 _define_binary("atan2 arctan2", functools.partial(real, primitive("atan2")))
@@ -384,13 +378,13 @@ def cast(input: Value, dtype: torch.dtype) -> Array:
         return input
     if isinstance(input, Array | Number):
         is_exact = input.kind == "bool"
-        return pointwise(lambda x: x if is_exact else _rounded(x, dtype), [input], dtype)
+        return pointwise(lambda x: x if is_exact else rounded(x, dtype), [input], dtype)
     if kind_of(input) != "bool" and dtype.is_floating_point:
         input = torch.tensor(float(input), dtype=torch.float64, device="cpu").to(dtype).item()
     return pointwise(lambda x: x, [input], dtype)
 
 
-def _rounded(x: Node, dtype: torch.dtype) -> Node:
+def rounded(x: Node, dtype: torch.dtype) -> Node:
     name = f"to_{str(dtype).removeprefix('torch.')}"
     return apply(name, x) if name in primitives.PRIMITIVES and x.op != name else x
 

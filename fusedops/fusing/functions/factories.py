@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusedops.fusing.arrays import Array, Value, expanded, pointwise, promoted
+from fusedops.fusing.checks import require_all
 from fusedops.fusing.context import Unsupported, current
 from fusedops.fusing.functions.elementwise import add, cast, mul, select
 from fusedops.fusing.functions.table import implements
@@ -121,5 +122,7 @@ implements("triu")(lambda input, diagonal=0: _triangle(input, diagonal, False))
 def one_hot(input: Array, num_classes: Any = -1) -> Array:
     if isinstance(num_classes, int) and num_classes < 0:
         raise Unsupported("one_hot needs num_classes, such as logits.shape[-1]")
+    is_valid = pointwise(lambda label, count: (label >= 0) & (label < count), (input, num_classes), torch.bool, "int")
+    require_all(is_valid, "one_hot needs labels from 0 to num_classes - 1")
     values = (unsqueeze(input, -1), counting(*sizes_of([num_classes])))
     return pointwise(equal, values, torch.int64, "int")

@@ -1,8 +1,12 @@
 """torch.nn.functional's losses and distances."""
 
+import functools
 from typing import Any
 
-from fusedops.fusing.arrays import Array
+import torch
+
+from fusedops.fusing.arrays import Array, pointwise
+from fusedops.fusing.checks import require_all
 from fusedops.fusing.context import Unsupported
 from fusedops.fusing.functions.activations import log_sigmoid_of
 from fusedops.fusing.functions.elementwise import (
@@ -12,6 +16,7 @@ from fusedops.fusing.functions.elementwise import (
     div,
     mul,
     real,
+    rounded,
     sloped,
     sub,
     with_slopes,
@@ -21,6 +26,7 @@ from fusedops.fusing.functions.reductions import mean, total, vector_norm
 from fusedops.fusing.functions.table import implements
 from fusedops.fusing.functions.views import broadcast_tensors, size, unsqueeze
 from fusedops.fusing.graph import Node, apply, equal, where
+from fusedops.fusing.numbers import require_that
 from fusedops.fusing.primitives import sign
 
 _LEAST_VARIANCE = 9.999999960041972e-13  # torch's: 1e-12 in float32
@@ -45,6 +51,8 @@ def l1_loss(input: Array, target: Array, *, reduction: str = "mean") -> Array:
 
 @implements("F.huber_loss")
 def huber_loss(input: Array, target: Array, reduction: str = "mean", delta: Any = 1.0) -> Array:
+    require_that(delta > 0, "huber_loss needs a positive delta")
+
     def formula(x: Node, limit: Node) -> Node:
         distance = apply("abs", x)
         value = where(distance < limit, x * x * 0.5, limit * (distance - limit * 0.5))
@@ -55,6 +63,8 @@ def huber_loss(input: Array, target: Array, reduction: str = "mean", delta: Any 
 
 @implements("F.smooth_l1_loss")
 def smooth_l1_loss(input: Array, target: Array, *, reduction: str = "mean", beta: Any = 1.0) -> Array:
+    require_that(beta >= 0, "smooth_l1_loss needs a beta of at least 0")
+
     def formula(x: Node, limit: Node) -> Node:
         distance = apply("abs", x)
         value = where(distance < limit, x * x * 0.5 / limit, distance - limit * 0.5)
@@ -84,7 +94,11 @@ def binary_cross_entropy_with_logits(
 
 @implements("F.binary_cross_entropy")
 def binary_cross_entropy(input: Array, target: Array, weight: Any = None, *, reduction: str = "mean") -> Array:
-    """Outside [0, 1], where torch raises, it is NaN."""
+    # Beside a float64 tensor, a float32 sum of probabilities must still round to 1.
+    input, target = (real(functools.partial(rounded, dtype=each.dtype), each) for each in (input, target))
+    for name, given in (("input", input), ("target", target)):
+        is_valid = pointwise(lambda x: (x >= 0) & (x <= 1), [given], torch.bool, "real")
+        require_all(is_valid, f"binary_cross_entropy needs every element of its {name} between 0 and 1")
 
     def formula(x: Node, y: Node) -> Node:
         log_yes, log_no = apply("log", x), apply("log1p", -x)

@@ -48,6 +48,20 @@ class Call {
     outputs_.push_back({std::move(shape), dtype, std::nullopt});
   }
 
+  // One more output, after the op's own: for each of the function's checks, how many elements fail it.
+  void declare_counts(int64_t checks) {
+    wanted_ |= uint64_t{1} << outputs_.size();
+    outputs_.push_back({{checks}, ScalarType::Float, std::nullopt});
+  }
+
+  template <typename E>
+  void require_zero_counts(std::initializer_list<const char*> messages) {
+    const E* count = static_cast<const E*>(outputs_.back().tensor->data_ptr());
+    for (const char* message : messages) {
+      require(*count++ == 0, message);
+    }
+  }
+
   // Whether any of the outputs in these bits is wanted.
   FUSEDOPS_INLINE bool wants(uint64_t outputs) const { return (wanted_ & outputs) != 0; }
 
@@ -120,7 +134,8 @@ class Call {
 
   void* allocate_output(int index, ScalarType dtype) {
     Output& output = outputs_[index];
-    return needs_[index] ? output.tensor.emplace(allocate(inputs_[0], output.shape, dtype)).data_ptr() : nullptr;
+    const bool is_wanted = wants(uint64_t{1} << index);
+    return is_wanted ? output.tensor.emplace(allocate(inputs_[0], output.shape, dtype)).data_ptr() : nullptr;
   }
 
   std::vector<Tensor> inputs_;

@@ -8,6 +8,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 namespace fusedops::fuse {
 
@@ -140,7 +141,8 @@ FUSEDOPS_INLINE V exponential(V x) {
 
 // libmvec's logarithm is a call, which spills every register, and is slow on the zeros that fill a last vector.
 // With x = 2^k * (1 + f) and s = f / (2 + f): log(1 + f) = 2 * atanh(s), for |s| < 0.172.
-template <typename V, typename T = cpu::Element<V>>
+// Bases 2 and 10 scale only that small part, so they are whole at their powers, as floor(log2(x)) needs.
+template <int Base = 0, typename V, typename T = cpu::Element<V>>
 FUSEDOPS_INLINE V logarithm(V x) {
   using C = cpu::detail::MathConstants<T>;
   using Limits = std::numeric_limits<T>;
@@ -157,8 +159,17 @@ FUSEDOPS_INLINE V logarithm(V x) {
   for (int term = sizeof(T) == 4 ? 4 : 10; term > 0; --term) {
     series = cpu::fma(series, s * s, broadcast(T(2) / (2 * term + 1)));
   }
-  const V small = cpu::fma(s, cpu::fma(series, s * s, -f), k * C::kLn2Low);  // 2 * s is f - s * f
-  const V result = cpu::fma(k, broadcast(C::kLn2High), f + small);
+  const V tail = cpu::fma(series, s * s, -f);  // 2 * s is f - s * f
+  V result;
+  if constexpr (Base == 2) {
+    result = cpu::fma(cpu::fma(s, tail, f), broadcast(T(std::numbers::log2e)), k);
+  } else if constexpr (Base == 10) {
+    constexpr T kHigh = 0x1.344p-2, kLow = 4.6050389811952137e-6;  // of log10(2); k * kHigh is exact
+    result =
+        cpu::fma(k, broadcast(kHigh), cpu::fma(cpu::fma(s, tail, f), broadcast(T(std::numbers::log10e)), k * kLow));
+  } else {
+    result = cpu::fma(k, broadcast(C::kLn2High), f + cpu::fma(s, tail, k * C::kLn2Low));
+  }
   const V special = x == T(0) ? broadcast(-Limits::infinity()) : x < T(0) ? broadcast(Limits::quiet_NaN()) : x;
   return (x > T(0)) & (x < Limits::infinity()) ? result : special;
 }
@@ -171,7 +182,7 @@ FUSEDOPS_INLINE V log_of_one_plus(V x) {
   return (sum > T(0)) & (sum < T(1e18)) ? rough + (x - (sum - T(1))) / sum : rough;
 }
 
-// Python's `//`, which torch's follows.
+// Python's `//`, which torch's follows. A divisor of 0 must not trap: it fills a last vector, or the call will raise.
 inline int64_t floor_divide(int64_t a, int64_t b) {
   if (b == 0 || b == -1) {
     return b == 0 ? 0 : int64_t(-uint64_t(a));
