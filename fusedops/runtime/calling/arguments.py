@@ -3,7 +3,6 @@
 import inspect
 import numbers
 from collections.abc import Sequence
-from types import NoneType
 from typing import Any
 
 import torch
@@ -39,28 +38,15 @@ class Binder:
             (len(meta.inputs) + index, None if attr.is_list else _PYTHON_TYPES[attr.item_type], attr)
             for index, attr in enumerate(meta.attrs)
         ]
-        self.integer_limits = [(index, _limit(attr)) for index, exact_type, attr in self.attrs if exact_type is int]
         # For each count of positional arguments, the others by name, with their defaults.
         pairs = [(name, _REQUIRED if i in self._required else self.defaults[i]) for i, name in enumerate(self.names)]
         self._remaining = [dict(pairs[given:]) for given in range(len(pairs) + 1)]
 
     def arrange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The arguments in declared order, unchecked. For a wrong call, their types fail `takes_as_they_are`."""
+        """The arguments in declared order, unchecked. A wrong call gives too many, or one of no valid type."""
         if len(args) > len(self.names):
             return args
         return (*args, *(self._remaining[len(args)] | kwargs).values())
-
-    def takes_as_they_are(self, types: Sequence[type]) -> bool:
-        """Whether `bind` accepts arguments of these types unchanged, provided that integers are within their limits."""
-        return (
-            len(types) == len(self.names)
-            and not self.lists
-            and all(
-                issubclass(types[i], torch.Tensor) or (optional and types[i] is NoneType)
-                for i, optional in self.tensors
-            )
-            and all(types[i] is exact or (attr.optional and types[i] is NoneType) for i, exact, attr in self.attrs)
-        )
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The inputs, then the attributes, in declared order."""
@@ -149,7 +135,7 @@ class Binder:
             # A traced integer may have no value yet. The kernel's wrapper checks it when it has one.
             if isinstance(value, torch.SymInt) or torch.compiler.is_dynamo_compiling():
                 return value
-            if not -_limit(attr) <= int(value) < _limit(attr):
+            if not -integer_limit(attr) <= int(value) < integer_limit(attr):
                 raise OverflowError(f"{self.meta.name}: `{attr.name}` must fit in {attr.item_type}, got {value}")
             return int(value)
         elif wanted is float and isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
@@ -165,7 +151,7 @@ def _default(attr: Attr) -> Any:
     return getattr(torch, attr.default) if attr.default and attr.item_type == "ScalarType" else attr.default
 
 
-def _limit(attr: Attr) -> int:
+def integer_limit(attr: Attr) -> int:
     return 1 << (31 if attr.item_type == "int" else 63)
 
 
