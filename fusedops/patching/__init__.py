@@ -8,6 +8,7 @@ from torch import nn
 from fusedops.ops.packed.weight import INT8
 from fusedops.patching import entries, evoformer, freezing, logits, scope
 from fusedops.patching.blocks import Proof, ProvedBlock, unary_methods
+from fusedops.patching.originals import is_torchs
 from fusedops.patching.registering import RegisteredBlock, registration_of
 from fusedops.patching.report import PatchReport, report_on
 from fusedops.policy import outcomes
@@ -142,11 +143,13 @@ def _set_idle_entries(model: nn.Module) -> None:
     patches = {module: vars(module)[PATCH] for module in model.modules() if PATCH in vars(module)}
     trains_without_logits = any(each.head is not None for each in patches.values())
     for module, each in patches.items():
-        can_idle = each.role in (scope.GENERAL, scope.FAST_PATH) and not fuses_small()
+        can_idle = each.role in (scope.GENERAL, scope.FAST_PATH, scope.RECURRENT) and not fuses_small()
         names = tuple({"forward", *each.blocks}) if can_idle else ()
         weights = (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
-        if each.role == scope.FAST_PATH and any(map(is_frozen, module.parameters())):  # which would unpack them
+        if each.role != scope.GENERAL and any(map(is_frozen, module.parameters())):  # which torch would unpack
             each.idle_when_small = (), ()
+        elif each.role == scope.RECURRENT:  # only torch's own `forward` is known to read its input as steps
+            each.idle_when_small = (names, names) if is_torchs(type(module).forward) else ((), ())
         elif all(weight.numel() < NARROW_WEIGHT for weight in weights):
             each.idle_when_small = names, () if trains_without_logits else names
         else:

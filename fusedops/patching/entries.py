@@ -27,7 +27,7 @@ from fusedops.ops.packed.weight import UNCHANGED
 from fusedops.patching import graphs, scope
 from fusedops.policy import outcomes
 from fusedops.policy.guards import PATCH, is_frozen, is_replaced
-from fusedops.policy.limits import NEVER_WATCHED, TOO_SMALL, is_unwatched_inference
+from fusedops.policy.limits import NEVER_WATCHED, TOO_SMALL, has_few_steps, is_unwatched_inference
 from fusedops.policy.tools import refuse_script
 
 _MODULE_GLOBALS = vars(torch.nn.modules.module)
@@ -99,12 +99,16 @@ def _make_entry(cls: type, name: str, function: Any) -> Any:
             # On a small input, Python's overhead outweighs the arithmetic, so add as little to it as possible.
             if name in patch.idle_when_small[is_grad_enabled()] and not (count_function_modes() or is_jit_tracing()):
                 x = args[0] if args else kwargs.get("hidden_states")
-                is_small = type(x) is Tensor and (
-                    x.numel() < NEVER_WATCHED[x.is_floating_point()]
-                    or (patch.role == scope.GENERAL and name not in patch.blocks and is_unwatched_inference(x))
-                )
+                if type(x) is not Tensor:
+                    is_small = False
+                elif patch.role == scope.RECURRENT:
+                    is_small = has_few_steps(module.mode, x, module.batch_first, module.hidden_size)
+                else:
+                    is_small = x.numel() < NEVER_WATCHED[x.is_floating_point()] or (
+                        patch.role == scope.GENERAL and name not in patch.blocks and is_unwatched_inference(x)
+                    )
                 if is_small and not (is_grad_enabled() and saved_tensor_hooks()):
-                    if name in patch.blocks:
+                    if patch.role == scope.RECURRENT or name in patch.blocks:
                         outcomes.note_block(module, TOO_SMALL)
                     return method(*bound, *args, **kwargs)
             return scope.run(module, patch, name, functools.partial(method, *bound), args, kwargs)

@@ -24,7 +24,7 @@ from fusedops.policy.guards import (
     is_frozen,
     unusual_tensor,
 )
-from fusedops.policy.limits import recurrence_obstacle
+from fusedops.policy.limits import TOO_SMALL, is_short_recurrence, recurrence_obstacle
 
 KIND = "recurrence"
 
@@ -45,8 +45,8 @@ def layer_obstacle(layer: Any) -> str | None:
 
 
 def note(layer: nn.Module, obstacle: str | None) -> None:
-    if obstacle is None:
-        outcomes.note_block(layer, None)
+    if obstacle in (None, TOO_SMALL):
+        outcomes.note_block(layer, obstacle)
     else:
         outcomes.note_unfused(layer, obstacle, layer_obstacle)
 
@@ -72,6 +72,8 @@ def _answer(function: str, layer: stack.Layer, *args: Any, **kwargs: Any) -> Any
         if not takes_recurrence(x, states, flat):
             return NOT_INFERENCE
         layer = stack.frozen_layer(function)
+    elif sizes is None and is_short_recurrence(function.upper(), x, batch_first, states[-1].shape[-1]):
+        return TOO_SMALL
     elif not torch.compiler.is_exporting():  # where torch's function would be unrolled to one length
         onednn_dtype = (lower or x.dtype) if stack.is_onednns(x, is_plain_lstm) else None
         slower = recurrence_obstacle(x, states[-1].shape[-1], onednn_dtype)

@@ -103,8 +103,10 @@ def run(module: nn.Module, patch: Any, name: str, method: Callable[..., Any], ar
         mode = function_mode_at(index)
         if type(mode) is Recorder:
             return method(*args, **kwargs)
-        outer = mode if type(mode) is Scope else outer
-        has_other_modes |= not (is_device_mode(mode) or type(mode).__module__.startswith(("torch.", "fusedops.")))
+        if type(mode) is Scope:
+            outer = mode
+        elif not (is_device_mode(mode) or type(mode).__module__.startswith(("torch.", "fusedops."))):
+            has_other_modes = True
     block = patch.blocks.get(name)
     if block is None or name in patch.displaced or wants_stock_code(patched=True):
         return _run_method(module, patch, outer, method, args, kwargs)

@@ -1,6 +1,7 @@
 """When a kernel pays. Below these sizes our call costs more than it saves, and torch's code runs.
 
-The CPU's limits were measured on Zen 3, Zen 4 and Zen 5. The GPU's are estimates, and bind only patched modules.
+The CPU's limits were measured on Zen 3, Zen 4, Zen 5 and Ice Lake. The GPU's are estimates, and bind only patched
+modules.
 """
 
 import os
@@ -11,7 +12,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from fusedops._torch import is_jit_tracing, traced_as_constant
+from fusedops._torch import is_jit_tracing, traced_as_constant, transforms_active
 from fusedops.policy import cpu
 
 TOO_SMALL = "its input is too small to gain"
@@ -38,6 +39,11 @@ LEAST = {
 }
 _READING_KEYS = 4  # reading the keys takes as long as attending with this many queries
 _DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
+
+# The fewest steps that repay a patched recurrent layer's call: without and with gradients.
+_LEAST_STEPS = {"RNN_TANH": (16, 5), "RNN_RELU": (16, 5), "GRU": (5, 2), "LSTM": (8, 0)}
+_STATES_AS_A_STEP = 2**10, 2**14  # so many elements of state gain as much as one more step
+_WIDEST_SHORT_LSTM = 128  # oneDNN reorders the weights at each call, so a wider one gains from its first step
 
 # An input with fewer elements is not worth entering the function mode for: one of integers, and a floating-point one.
 NEVER_WATCHED = LEAST["watched tokens"], 2**12
@@ -106,6 +112,23 @@ def _packs_keys_in_vain(query: Tensor, key: Tensor) -> bool:
 
 def is_small_norm(x: Tensor) -> bool:
     return _has_sizes(x) and x.numel() < LEAST["normalised"] and not fuses_small()
+
+
+def is_short_recurrence(cell: str, x: Tensor, batch_first: bool, width: int) -> bool:
+    return _has_sizes(x) and has_few_steps(cell, x, batch_first, width) and not fuses_small()
+
+
+def has_few_steps(cell: str, x: Tensor, batch_first: bool, width: int) -> bool:
+    """For dense input. torch's own code is slow in a half type, and has no rules for torch.func's transforms."""
+    if cell not in _LEAST_STEPS or not x.is_cpu or x.is_nested or x.itemsize < 4 or x.dim() < 2:
+        return False
+    trains, shape = is_grad_enabled(), x.shape
+    steps = shape[-2] if batch_first else shape[0]
+    if cell != "LSTM":
+        steps += x.numel() // (shape[-1] or 1) * width // _STATES_AS_A_STEP[trains]
+    elif width > _WIDEST_SHORT_LSTM:
+        return False
+    return steps < _LEAST_STEPS[cell][trains] and not (torch.is_autocast_enabled("cpu") or transforms_active())
 
 
 def is_small_inference(x: Any, block: str) -> bool:

@@ -1,9 +1,11 @@
 """torch's recurrent layers, which keep their class and have their call of torch answered."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fusedops
+from fusedops.ops.packed.weight import FrozenWeight
+from fusedops.patching.scope import Scope
 from fusedops.policy import cpu
 from tests.contract.checks import assert_identical, assert_same
 from tests.nn.checks import assert_matches, never_unfused, patched_copy
@@ -86,3 +90,52 @@ def test_a_patched_lstm_leaves_dense_bfloat16_to_a_cpus_own_instructions(monkeyp
     inputs = sample(stock)
     with pytest.warns(UserWarning, match="oneDNN is likely to be faster"):
         assert_identical(patched(*inputs), stock(*inputs))
+
+
+@pytest.mark.small_calls
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("cls", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_few_steps_are_left_to_torch(cls, batch_first):
+    stock = cls(8, 8, batch_first=batch_first)
+    layer = patched_copy(stock)
+    for steps, is_fused in ((1, False), (20, True)):
+        x = torch.randn(steps, 20, 8).transpose(0, int(batch_first))
+        # Inside a module that watches its calls, the choice is made at the call of torch.
+        for context in (contextlib.nullcontext(), Scope(layer, is_on_cpu=True)):
+            with torch.no_grad(), RecordCalls() as record, context:
+                got = layer(x)
+            torch.testing.assert_close(got, stock(x))
+            assert record.count(f"{cls.__name__.lower()}_layer") == is_fused
+            assert bool(fusedops.patch(layer).fused) == is_fused
+
+
+@pytest.mark.small_calls
+def test_one_step_still_runs_on_the_kernels_where_torch_is_no_help():
+    stock, x = nn.GRU(16, 16), torch.randn(3, 1, 2, 16)
+    layer, expected = patched_copy(stock), torch.stack([stock(each)[0] for each in x])
+    with torch.no_grad():
+        torch.testing.assert_close(torch.vmap(lambda each: layer(each)[0])(x), expected)
+        fusedops.freeze(layer.eval())
+        with mock.patch.object(FrozenWeight, "_unpack", side_effect=AssertionError("a weight was unpacked")):
+            torch.testing.assert_close(layer(x[0])[0], expected[0])
+
+
+@pytest.mark.small_calls
+def test_subclasses_with_their_own_idea_of_a_layer():
+    class Pooled(nn.GRU):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.mode = "sum"
+
+    class Bare(nn.LSTM):
+        def __init__(self):
+            nn.Module.__init__(self)
+
+        def forward(self, x):
+            return x, None
+
+    x = torch.randn(2, 3, 8)
+    for stock in (Pooled(), Bare()):
+        expected = stock(x)
+        fusedops.patch(stock)
+        torch.testing.assert_close(stock(x), expected)
