@@ -11,7 +11,11 @@
 namespace emulator {
 
 constexpr int kMaxThreads = 1024;
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kStackBytes = 2 << 20;  // with its red zones, one frame of a long function's kernel takes 280 KiB
+#else
 constexpr size_t kStackBytes = 256 << 10;
+#endif
 
 class Fiber {
  public:
