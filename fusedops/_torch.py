@@ -369,6 +369,33 @@ def hook_set_data(hook: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.l
 lend_storage: Callable[[torch.Tensor, torch.Tensor], None] = torch._functionalize_unsafe_set
 
 
+def with_version_counter_of(wrapper: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
+    """A plain tensor of `dense`'s memory, whose writes autograd counts as the wrapper subclass's too."""
+    if wrapper.is_inference():
+        return dense
+    with _C._DisableTorchDispatch():
+        alias = wrapper.detach()
+        alias.data = dense
+    return alias
+
+
+def count_storage_holders(tensor: torch.Tensor) -> int:
+    return int(_C._storage_Use_Count(storage_identity(tensor)))
+
+
+def watch_for_writes(tensor: torch.Tensor) -> None:
+    """Marks its storage copy-on-write. The clone is gone at once, so the next write only removes the mark.
+
+    Memory that NumPy or another process has could change unseen, and so gets no mark.
+    """
+    if tensor.untyped_storage().resizable() and not tensor.is_shared():
+        tensor._lazy_clone()
+
+
+def may_be_written(tensor: torch.Tensor) -> bool:
+    return not _C._is_cow_tensor(tensor)
+
+
 def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Runs torch's definition of `op` in terms of other operators. NotImplemented if it has none, or a CPU kernel."""
     composite, has_kernel = _C.DispatchKey.CompositeImplicitAutograd, _C._dispatch_has_kernel_for_dispatch_key

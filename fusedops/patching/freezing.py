@@ -6,7 +6,6 @@ Pickles name `_unpack_state`.
 import ctypes
 import itertools
 import mmap
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,9 +37,6 @@ _OPERATORS_IF_DENSE: dict[Any, str] = {
 
 _LIBC = ctypes.CDLL(None)
 _MADV_PAGEOUT = 21
-
-# The copies in the state dicts that are being made or are still held, by the ids of the dict and of the packed bytes.
-_copies: "weakref.WeakValueDictionary[tuple[int, int], Tensor]" = weakref.WeakValueDictionary()
 
 
 def pack_weights(model: nn.Module, format: str | None) -> dict[str, str]:
@@ -134,20 +130,10 @@ def watch_owners(model: nn.Module) -> None:
 
 
 def _unpack_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Puts plain copies into a state dict, unless `keep_vars` asked for the parameters themselves.
-
-    Tied weights share one copy, which is how `save_pretrained` knows that they are tied.
-    """
+    """Puts plain tensors into a state dict, unless `keep_vars` asked for the parameters themselves."""
     for name, value in state.items():
         if type(value) is FrozenWeight and not isinstance(value, nn.Parameter):
-            key, dense = (id(state), id(value._bytes)), value.dense()
-            if (earlier := _copies.get(key)) is None or not _are_equal(earlier, dense):
-                earlier = _copies[key] = dense
-            state[name] = earlier
-
-
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.equal(one, other)
+            state[name] = value.lend()
 
 
 def unpack_weights(module: nn.Module) -> None:

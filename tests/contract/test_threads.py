@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.contract.case import floats
 from tests.contract.checks import LARGE, assert_same, results, threads
 from tests.contract.peak_memory import STEADY_MALLOC, WORKLOADS
 
@@ -19,6 +20,13 @@ def test_any_thread_count(case, sizes, device):
     for count in (1, 2, 3, 7, 64):
         with threads(count):
             assert_same(results(case.function, arguments), expected)
+
+
+def test_copy_on_write_tensors(case):
+    """torch forbids taking the address of one inside its thread pool."""
+    arguments = case.arguments(**LARGE)
+    lazy = {name: torch._lazy_clone(value.detach()).requires_grad_() for name, value in floats(arguments).items()}
+    assert_same(results(case.function, arguments | lazy), results(case.reference, arguments))
 
 
 @pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="resets and reads the peak in /proc")

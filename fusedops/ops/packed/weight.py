@@ -1,8 +1,8 @@
 """A frozen weight: a tensor whose only memory is the packed bytes.
 
 torch hands it every operator. A product or a lookup reads the bytes. A view is another FrozenWeight of the same bytes.
-Any other operator gets an unpacked copy, which is packed again if the operator wrote to it. So there is no second
-copy that could go stale.
+Any other operator gets an unpacked copy, which is packed again if the operator wrote to it. The only copy that
+lasts is a state dict's, which loans.py keeps equal to the weight.
 
 Pickles name `_reopen` and `Packing`.
 """
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from fusedops import _torch
 from fusedops._torch import tree_leaves, tree_map_only
 from fusedops.ops._plain_tensors import is_plain
-from fusedops.ops.packed import ops
+from fusedops.ops.packed import loans, ops
 
 PANEL_OUTPUTS = 16  # the toolkit's kPanelOutputs
 INT8 = "int8"
@@ -41,6 +41,17 @@ class Packing(NamedTuple):
     inputs: int
     dtype: torch.dtype
     is_out_by_in: bool  # the order of the dense weight's elements, to which a view's strides refer
+
+    def unpack(self, bytes: Tensor) -> Tensor:
+        """The whole weight, flat."""
+        dense: Tensor = ops.unpack_weight(bytes, *self[:4])
+        return (dense if self.is_out_by_in else dense.t()).reshape(-1)
+
+    def pack(self, flat: Tensor) -> Tensor:
+        format, outputs, inputs, _, is_out_by_in = self
+        dense = flat.view(outputs, inputs) if is_out_by_in else flat.view(inputs, outputs).t()
+        packed: Tensor = ops.pack_weight(dense, format)
+        return packed
 
 
 class Factor(NamedTuple):
@@ -100,16 +111,14 @@ class FrozenWeight(Tensor):
         with torch.inference_mode(self.is_inference()):  # as for torch's own views
             return FrozenWeight.of(self._bytes, self._packing, *arguments)
 
-    def _unpack(self) -> Tensor:
-        """The whole weight, flat."""
-        dense: Tensor = ops.unpack_weight(self._bytes, *self._packing[:4])
-        return (dense if self._packing.is_out_by_in else dense.t()).reshape(-1)
+    def _current_bytes(self) -> Tensor:
+        """With whatever has been written to a state dict."""
+        if loans.active and (loan := loans.active.get(id(self._bytes))):
+            loan.settle(self._bytes)
+        return self._bytes
 
-    def _pack(self, flat: Tensor) -> Tensor:
-        format, outputs, inputs, _, is_out_by_in = self._packing
-        dense = flat.view(outputs, inputs) if is_out_by_in else flat.view(inputs, outputs).t()
-        packed: Tensor = ops.pack_weight(dense, format)
-        return packed
+    def _unpack(self) -> Tensor:
+        return self._packing.unpack(self._current_bytes())
 
     def _within(self, flat: Tensor) -> Tensor:
         flat = flat if flat.dtype == self.dtype else flat.view(self.dtype)
@@ -118,6 +127,11 @@ class FrozenWeight(Tensor):
     def dense(self) -> Tensor:
         """A plain copy."""
         return self._within(self._unpack()).detach()
+
+    def lend(self) -> Tensor:
+        """A plain tensor that stays equal to the weight, whichever of the two is written to."""
+        is_real = _torch.has_address(self._bytes) and self.dtype == self._packing.dtype
+        return loans.lend(self) if is_real else self.dense()
 
     @classmethod
     @_torch.never_compiled_alone
@@ -191,7 +205,7 @@ class FrozenWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         flags = self.requires_grad, isinstance(self, nn.Parameter)
-        return _reopen, (self._bytes, self._packing, self._geometry(), *flags, _users_attributes(self))
+        return _reopen, (self._current_bytes(), self._packing, self._geometry(), *flags, _users_attributes(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _reopen(*copy.deepcopy(self.__reduce_ex__(2)[1], memo))
@@ -199,6 +213,7 @@ class FrozenWeight(Tensor):
     # For torch.compile and torch.export.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self._current_bytes()  # compiled code calls this at each run, to check its guards
         return ["_bytes"], (tuple(self._packing), self.storage_offset(), self.dtype)
 
     @staticmethod
@@ -235,14 +250,15 @@ def factor_of(weight: Any, is_out_by_in: bool = True) -> Factor | None:
     if type(weight) is not FrozenWeight:
         return None
     format, outputs, inputs, _, _ = weight._packing
+    bytes = weight._current_bytes()
     if weight._whole is is_out_by_in:
-        return Factor(weight._bytes, format, outputs, inputs)
+        return Factor(bytes, format, outputs, inputs)
     part = weight._outputs(is_out_by_in)
     if part is None or part.start % PANEL_OUTPUTS:
         return None
-    size = len(weight._bytes) // -(-outputs // PANEL_OUTPUTS)
+    size = len(bytes) // -(-outputs // PANEL_OUTPUTS)
     first, end = part.start // PANEL_OUTPUTS, -(-part.stop // PANEL_OUTPUTS)
-    return Factor(weight._bytes[first * size : end * size], format, len(part), inputs)
+    return Factor(bytes[first * size : end * size], format, len(part), inputs)
 
 
 def multiply(x: Any, weight: Any, bias: Any, is_out_by_in: bool) -> Tensor | None:
@@ -351,7 +367,9 @@ def _on_copies(op: Any, args: Any, kwargs: Any) -> Any:
     if any(dense.shape != weight.shape for dense, weight in written.values()):
         _refuse("a frozen weight cannot be resized")
     for key, weight in {id(weight._bytes): weight for _, weight in written.values()}.items():
-        weight._bytes.copy_(weight._pack(flats[key]))
+        weight._bytes.copy_(weight._packing.pack(flats[key]))
+        if loan := loans.active.get(key):
+            loan.follow(weight._bytes)
     return tree_map_only(Tensor, lambda each: written[id(each)][1] if id(each) in written else each, out)
 
 

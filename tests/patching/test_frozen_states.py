@@ -1,0 +1,231 @@
+"""A frozen model's state dict shares its values with the model, as a stock model's does."""
+
+import copy
+import ctypes
+import io
+import os
+import pickle
+import threading
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.pytorch_utils import Conv1D
+
+import fusedops
+from fusedops.ops.packed import loans
+from fusedops.ops.packed.weight import Packing
+from tests.patching.test_frozen_weights import MODES, X, assert_same
+
+WRITES = {
+    "copy_": lambda w: w.copy_(w.flip(0)),
+    "a view": lambda w: w.t()[3].fill_(2),
+    "an index": lambda w: w.__setitem__(slice(5), 1.0),
+    "data": lambda w: w.data.mul_(3),
+    "out": lambda w: torch.add(w, 1, out=w),
+    "foreach": lambda w: torch._foreach_lerp_([w], [torch.ones(48, 48)], 0.25),
+    "numpy": lambda w: w.numpy().fill(0.5),
+    "storage": lambda w: w.untyped_storage().fill_(0),
+}
+
+
+@pytest.fixture(params=[nn.Linear, Conv1D])
+def pair(request):
+    stock = request.param(48, 48)
+    frozen = copy.deepcopy(stock)
+    assert fusedops.freeze(frozen).frozen
+    return frozen, stock
+
+
+@MODES
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_reaches_the_model(name, is_held, mode, pair):
+    held = [layer.state_dict() for layer in pair if is_held]
+    for _ in range(2):
+        with mode():
+            for at, layer in enumerate(pair):
+                WRITES[name]((held[at] if is_held else layer.state_dict())["weight"])
+        assert_same(*pair)
+
+
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda w: w.data, lambda w: w[2:], torch.Tensor.numpy])
+def test_a_write_through_what_outlives_the_dict(alias, pair):
+    aliases = [alias(layer.state_dict()["weight"]) for layer in pair]
+    for value in (1.0, 2.0):
+        assert_same(*pair)
+        for each in aliases:
+            each[3] = value
+    assert_same(*pair)
+
+
+def test_a_write_to_the_model_reaches_the_dict(pair):
+    states = [layer.state_dict() for layer in pair]
+    for layer, state in zip(pair, states, strict=True):
+        state["weight"][0] = 1
+        layer.weight.data[1] = 2
+        state["weight"][2] = 3
+    assert torch.equal(states[0]["weight"], states[1]["weight"])
+    assert_same(*pair)
+
+
+def unpatched(layer):
+    fusedops.unpatch(layer)
+    return layer
+
+
+@pytest.mark.parametrize("use", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer)), unpatched])
+def test_a_write_reaches_a_copy_that_is_made_next(use, pair):
+    states = [layer.state_dict() for layer in pair]
+    for state in states:
+        state["weight"].neg_()
+    assert_same(use(pair[0]), pair[1])
+
+
+@pytest.mark.parametrize("form", ["compiled", "exported"])
+def test_a_write_reaches_a_graph(form, pair):
+    frozen, stock = (layer.requires_grad_(False) for layer in pair)
+    states = [layer.state_dict() for layer in pair]
+    if form == "compiled":
+        graph = torch.compile(frozen, backend="aot_eager", fullgraph=True)
+    else:
+        graph = torch.export.export(frozen, (X,)).module()
+    for _ in range(3):
+        torch.testing.assert_close(graph(X), stock(X))
+        for state in states:
+            state["weight"].add_(0.01)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_in_place(pair, tmp_path):
+    frozen, stock = pair
+    nn.init.normal_(stock.weight)
+    dcp.save(stock.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(frozen.state_dict(), checkpoint_id=tmp_path)
+    assert_same(frozen, stock)
+
+
+def test_a_held_dict_costs_a_call_nothing(pair, monkeypatch):
+    frozen, stock = pair
+    state = frozen.state_dict()
+    torch.save(state, io.BytesIO())
+    assert_same(frozen, stock)
+    monkeypatch.setattr(Packing, "unpack", lambda *_: pytest.fail("a weight was unpacked"))
+    stock.load_state_dict(state)
+    with torch.no_grad():
+        torch.testing.assert_close(frozen(X), stock(X))
+    monkeypatch.undo()
+
+
+def test_the_copy_is_freed_with_the_dict_or_the_model():
+    layer = nn.Linear(48, 48)
+    fusedops.freeze(layer, "int8")
+    key, packed = id(layer.weight._bytes), layer.weight._bytes.clone()
+    torch.save([layer.state_dict(), layer.state_dict()], io.BytesIO())
+    assert key not in loans.active and torch.equal(layer.weight._bytes, packed)
+    state, expected = layer.state_dict(), layer.weight.clone().detach()
+    assert key in loans.active
+    del layer
+    assert key not in loans.active and torch.equal(state["weight"], expected)
+
+
+def test_a_stock_model_can_take_the_tensors_and_train_them():
+    frozen, stock = (nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)) for _ in range(2))
+    fusedops.freeze(frozen)
+    stock.load_state_dict(frozen.state_dict(), assign=True)
+    x = torch.randn(512, 256)
+    for prepare in (id, fusedops.patch):
+        prepare(stock)
+        stock(x).square().mean().backward()
+        torch.optim.AdamW(stock.parameters(), fused=True).step()
+        with torch.no_grad():
+            torch.testing.assert_close(frozen(x), stock(x))
+
+
+def test_threads_share_a_model_whose_dict_was_written_to(pair):
+    frozen, stock = pair
+    states, results = [layer.state_dict() for layer in pair], []
+    for state in states:
+        state["weight"].neg_()
+    threads = [threading.Thread(target=lambda: results.append(frozen(X))) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.testing.assert_close(results, [stock(X)] * 8)
+
+
+def test_a_write_that_is_under_way_during_a_call_is_not_lost(pair):
+    """As from another thread: the operator has its pointer before the call, and writes after it."""
+    frozen, stock = pair
+    weight = frozen.state_dict()["weight"]
+    address = weight.data_ptr()
+    assert_same(frozen, stock)
+    ctypes.memset(address, 0, weight.nbytes)
+    torch.autograd.graph.increment_version(weight)
+    assert not frozen.weight.any()
+
+
+def test_a_write_between_the_forward_and_the_backward_is_an_error(pair):
+    for layer in pair:
+        state, loss = layer.requires_grad_(False).state_dict(), layer(X.clone().requires_grad_()).sum()
+        state["weight"].mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_int8_is_packed_once_for_each_write(monkeypatch):
+    layer, packs, pack = nn.Linear(48, 48), [], Packing.pack
+    fusedops.freeze(layer, "int8")
+    monkeypatch.setattr(Packing, "pack", lambda *args: packs.append(None) or pack(*args))
+    state = layer.state_dict()
+    state["weight"].normal_()
+    with torch.no_grad():
+        assert all(torch.equal(layer(X), layer(X)) for _ in range(3)) and len(packs) == 1
+        assert torch.equal(layer.state_dict()["weight"], layer.weight)
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_write_that_int8_refuses_raises_once_and_changes_nothing(is_held):
+    layer = nn.Linear(48, 48)
+    fusedops.freeze(layer, "int8")
+    expected, _held = layer(X), is_held and layer.state_dict()
+    layer.state_dict()["weight"].fill_(torch.inf)
+    with pytest.raises((ValueError, RuntimeError), match="int8 weight cannot hold an infinity"):
+        layer(X)
+    assert torch.equal(layer(X), expected) and torch.equal(layer.state_dict()["weight"], layer.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+def test_a_held_dict_does_not_undo_the_write_of_another_process(pair):
+    states = [layer.share_memory().state_dict() for layer in pair]
+    if (child := os.fork()) == 0:
+        torch.set_num_threads(1)
+        for layer in pair:
+            layer.weight.data.mul_(2)
+        os._exit(0)
+    os.waitpid(child, 0)
+    torch.save(states[0], io.BytesIO())
+    assert_same(*pair)
+    assert torch.equal(pair[0].state_dict()["weight"], pair[1].weight)
+
+
+def test_one_dict_outlives_another_that_was_given_new_data(pair):
+    for layer in pair:
+        kept, other = layer.state_dict(), layer.state_dict()
+        other["weight"].data = other["weight"].half()
+        del other
+        kept["weight"].neg_()
+    assert_same(*pair)
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: FlopCounterMode(display=False)])
+def test_a_copy_and_its_dict_that_were_made_in_a_context(context, pair):
+    with context():
+        copies = [copy.deepcopy(layer) for layer in pair]
+        states = [layer.state_dict() for layer in copies]
+        for state in states:
+            state["weight"].neg_()
+    assert_same(*copies)
