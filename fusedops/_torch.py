@@ -379,21 +379,9 @@ def with_version_counter_of(wrapper: torch.Tensor, dense: torch.Tensor) -> torch
     return alias
 
 
-def count_storage_holders(tensor: torch.Tensor) -> int:
-    return int(_C._storage_Use_Count(storage_identity(tensor)))
-
-
-def watch_for_writes(tensor: torch.Tensor) -> None:
-    """Marks its storage copy-on-write. The clone is gone at once, so the next write only removes the mark.
-
-    Memory that NumPy or another process has could change unseen, and so gets no mark.
-    """
-    if tensor.untyped_storage().resizable() and not tensor.is_shared():
-        tensor._lazy_clone()
-
-
-def may_be_written(tensor: torch.Tensor) -> bool:
-    return not _C._is_cow_tensor(tensor)
+def count_holders(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """Its tensors, and the references to its one Python object, each plus a constant."""
+    return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import threading
+import warnings
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ import fusedops
 from fusedops.ops.packed import loans
 from fusedops.ops.packed.weight import Packing
 from tests.patching.test_frozen_weights import MODES, X, assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*slower while its state dict is held")
 
 WRITES = {
     "copy_": lambda w: w.copy_(w.flip(0)),
@@ -98,6 +101,32 @@ def test_a_write_reaches_a_graph(form, pair):
             state["weight"].add_(0.01)
 
 
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_dict_that_a_compiled_function_takes(breaks, pair):
+    def step(layer):
+        state = layer.state_dict()
+        if breaks:
+            torch._dynamo.graph_break()
+        state["weight"].add_(0.01)
+        return layer(X), state
+
+    frozen, stock = (layer.requires_grad_(False) for layer in pair)
+    compiled = torch.compile(step, backend="aot_eager")
+    for _ in range(2):
+        (got, ours), (expected, theirs) = compiled(frozen), step(stock)
+        torch.testing.assert_close(got, expected)
+        for state in (ours, theirs):
+            state["weight"].neg_()
+        assert_same(frozen, stock)
+
+
+def test_a_buffer_that_views_the_weight_as_another_dtype(pair):
+    for layer in pair:
+        layer.register_buffer("bits", layer.weight.detach().view(torch.int32))
+        layer.state_dict()["bits"][3] = 0
+    assert_same(*pair)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_loads_in_place(pair, tmp_path):
     frozen, stock = pair
@@ -107,16 +136,75 @@ def test_a_distributed_checkpoint_loads_in_place(pair, tmp_path):
     assert_same(frozen, stock)
 
 
-def test_a_held_dict_costs_a_call_nothing(pair, monkeypatch):
+def pointer_into(weight):
+    memory = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
+    return lambda byte: ctypes.memset(memory, byte, weight.nbytes)
+
+
+def foreign_alias(weight):
+    return torch.from_dlpack(weight).view(-1).view(torch.uint8).fill_
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("writer", [pointer_into, foreign_alias, lambda w: w.untyped_storage().fill_])
+def test_a_write_that_torch_keeps_no_record_of(writer, is_shared, pair):
+    states = [(layer.share_memory() if is_shared else layer).state_dict() for layer in pair]
+    writers = [writer(state["weight"]) for state in states]
+    if writer is not pointer_into:  # the others keep the memory alive
+        states.clear()
+    for byte in (0x3C, 0x3D):
+        assert_same(*pair)
+        for write in writers:
+            write(byte)
+    assert_same(*pair)
+
+
+def test_a_held_dict_warns_and_a_copy_of_it_does_not(pair):
     frozen, stock = pair
     state = frozen.state_dict()
+    with pytest.warns(UserWarning, match="slower while its state dict is held"):
+        frozen(X)
     torch.save(state, io.BytesIO())
-    assert_same(frozen, stock)
-    monkeypatch.setattr(Packing, "unpack", lambda *_: pytest.fail("a weight was unpacked"))
-    stock.load_state_dict(state)
-    with torch.no_grad():
+    state = copy.deepcopy(state)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         torch.testing.assert_close(frozen(X), stock(X))
-    monkeypatch.undo()
+    assert id(frozen.weight._bytes) not in loans.active and torch.equal(state["weight"], stock.weight)
+
+
+def test_a_write_reaches_a_transform(pair):
+    states = [layer.requires_grad_(False).state_dict() for layer in pair]
+    for _ in range(2):
+        for state in states:
+            state["weight"].neg_()
+        torch.testing.assert_close(*(torch.func.jacrev(layer)(X[0]) for layer in pair))
+
+
+def test_freeing_the_dicts_storage_leaves_the_model_whole(pair):
+    state = pair[0].state_dict()
+    state["weight"].untyped_storage().resize_(0)
+    assert_same(*pair)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+def test_another_process_writes_after_this_one_has_dropped_the_dict(pair):
+    weights = [layer.state_dict()["weight"].share_memory_() for layer in pair]
+    waiting, ready = os.pipe()
+    if (child := os.fork()) == 0:
+        torch.set_num_threads(1)
+        os.read(waiting, 1)
+        for weight in weights:
+            weight.mul_(2)
+        os._exit(0)
+    try:
+        weights.clear()
+        assert_same(*pair)
+    finally:
+        os.write(ready, b"1")
+        os.waitpid(child, 0)
+        os.close(waiting)
+        os.close(ready)
+    assert_same(*pair)
 
 
 def test_the_copy_is_freed_with_the_dict_or_the_model():
@@ -155,17 +243,6 @@ def test_threads_share_a_model_whose_dict_was_written_to(pair):
     for thread in threads:
         thread.join()
     torch.testing.assert_close(results, [stock(X)] * 8)
-
-
-def test_a_write_that_is_under_way_during_a_call_is_not_lost(pair):
-    """As from another thread: the operator has its pointer before the call, and writes after it."""
-    frozen, stock = pair
-    weight = frozen.state_dict()["weight"]
-    address = weight.data_ptr()
-    assert_same(frozen, stock)
-    ctypes.memset(address, 0, weight.nbytes)
-    torch.autograd.graph.increment_version(weight)
-    assert not frozen.weight.any()
 
 
 def test_a_write_between_the_forward_and_the_backward_is_an_error(pair):

@@ -1,11 +1,11 @@
 """The dense copy of a frozen weight that state dicts hold. The two stay equal, as if they shared their memory.
 
-A loan lasts for as long as any tensor of the user's has that copy's storage. Two of torch's records tell whether it may
-have been written to. The version counter, which it shares with the weight, moves after a write that autograd sees. The
-copy-on-write flag is cleared before any write, also through `.data`.
+A loan lasts for as long as anything else can reach that copy's storage. torch keeps no record of a write through a
+pointer, so until then each use of the weight compares the copy with the values that were last packed.
 """
 
 import contextlib
+import ctypes
 import weakref
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from fusedops.ops.packed.weight import FrozenWeight
 
 _REFUSALS = ValueError, RuntimeError  # from packing an infinity as int8; torch 2.16 raises the second
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 # By the id of the packed bytes. It is nearly always empty.
 active: dict[int, "Loan"] = {}
@@ -30,70 +33,71 @@ class Loan:
         self._bytes = weakref.ref(weight._bytes, lambda _: active.pop(key, None))
         self._packing = weight._packing
         self._dense = _torch.with_version_counter_of(weight, weight._packing.unpack(weight._bytes))
-        self._own_holders = _torch.count_storage_holders(self._dense)
+        self._storage = self._dense.untyped_storage()
+        self._own_tensors, self._own_references = _torch.count_holders(self._storage)
         self._lent = 0  # how many tensors from `lend` are alive
-        self._watch()
-
-    def _watch(self) -> None:
-        _torch.watch_for_writes(self._dense)
-        self._version: int | None = _torch.version_of(self._dense)
+        # The copy as it was when last packed. Until it is needed the bytes stand for it, unless they can change unseen.
+        self._settled = self._dense.clone() if weight._bytes.is_shared() else None
 
     def lend(self, weight: "FrozenWeight") -> Tensor:
-        lent = self._dense.as_strided(weight.shape, weight.stride(), weight.storage_offset()).detach()
+        lent = weight._within(self._dense).detach()
         self._lent += 1
         weakref.finalize(lent, self._take_back).atexit = False
         return lent
+
+    def _is_over(self, dying_tensors: int = 0) -> bool:
+        tensors, references = _torch.count_holders(self._storage)
+        is_held = tensors - dying_tensors > self._own_tensors or references > self._own_references
+        return not (is_held or self._storage.is_shared())
 
     def _take_back(self) -> None:
         """Under a mode or a transform, or where there is an error to raise, this is left to the weight's next use."""
         with no_fork, contextlib.suppress(*_REFUSALS):
             self._lent -= 1
-            if not (self._lent or _torch.is_intercepted()):
-                self._settle(dying_holders=1)
+            if not (self._lent or _torch.is_intercepted()) and self._is_over(dying_tensors=1):
+                self._settle(is_over=True)
 
-    def settle(self, bytes: Tensor) -> None:
+    def settle(self) -> None:
         """Packs what was written to the copy, and frees the copy once nobody else holds it."""
-        try:
-            self._settle(dying_holders=0)
-        except _REFUSALS:  # a refused write changes nothing
-            self.follow(bytes)
-            raise
-
-    def _settle(self, dying_holders: int) -> None:
-        """`dying_holders` counts tensors that are being freed, and hold the storage still."""
         with no_fork:
-            if (bytes := self._bytes()) is None or active.get(self._key) is not self:
-                return
-            is_over = _torch.count_storage_holders(self._dense) - dying_holders <= self._own_holders
-            # Saving the copy clears the flag too. That must not undo another process's write to shared bytes.
-            if self._version != _torch.version_of(self._dense) or (
-                _torch.may_be_written(self._dense) and not bytes.is_shared()
-            ):
-                with _torch.without_dispatch_modes(), _torch.without_torch_function():
-                    self._pack_into(bytes)
-            if is_over:
-                del active[self._key]
+            try:
+                self._settle(self._is_over())
+            except _REFUSALS:
+                if self._settled is not None:  # a refused write changes nothing
+                    self._dense.data.copy_(self._settled)
+                raise
+
+    def _settle(self, is_over: bool) -> None:
+        if (bytes := self._bytes()) is None or active.get(self._key) is not self:
+            return
+        is_freed = self._storage.nbytes() < self._dense.nbytes  # by `untyped_storage().resize_(0)`
+        if not is_freed and (self._settled is None or _differ(self._dense, self._settled)):
+            with _torch.without_dispatch_modes(), _torch.without_torch_function():
+                self._pack_into(bytes)
+        if is_over or is_freed:
+            del active[self._key]
 
     def _pack_into(self, bytes: Tensor) -> None:
-        self._watch()
-        version, self._version = self._version, None  # so that the write is not forgotten if packing raises
-        # Packing an unchanged int8 weight could round it again.
-        if self._differs_from(self._packing.unpack(bytes)):
+        if self._settled is None:
+            self._settled = self._packing.unpack(bytes)
+        if _differ(self._dense, self._settled):  # packing an unchanged int8 weight could round it again
+            written = self._dense.detach().clone()  # another thread may still be writing
             with torch.inference_mode(bytes.is_inference()):
-                bytes.copy_(self._packing.pack(self._dense.clone()))  # packing the copy itself would clear its flag
-        self._version = version
-
-    def _differs_from(self, values: Tensor) -> bool:
-        """Bit for bit, for the sake of NaN."""
-        return not torch.equal(self._dense.view(torch.uint8), values.view(torch.uint8))
+                bytes.copy_(self._packing.pack(written))
+            self._settled = written
 
     def follow(self, bytes: Tensor) -> None:
-        """Gives the copy the weight's values."""
+        """Gives the copy the weight's values, if they have changed."""
         with no_fork:
             values = self._packing.unpack(bytes)
-            if self._differs_from(values):
+            if self._settled is None or _differ(values, self._settled):
                 self._dense.data.copy_(values)
-                self._watch()
+                self._settled = values
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """Bit for bit, for the sake of NaN. torch.equal on their bytes takes nine times as long."""
+    return bool(_memcmp(one.data_ptr(), other.data_ptr(), one.nbytes))
 
 
 def lend(weight: "FrozenWeight") -> Tensor:

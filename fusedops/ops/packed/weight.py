@@ -29,6 +29,10 @@ FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: 
 _aten = torch.ops.aten
 _OWN_ATTRIBUTES = ("_bytes", "_packing", "_whole", "_has_copy", "_is_param")
 _GRADIENT_HOOK = "fusedops.freeze"
+_STILL_LENT = (
+    "fusedops: a frozen model runs slower while its state dict is held, since each call checks that dict for writes. "
+    "Delete the dict, or keep a copy.deepcopy of it"
+)
 _NO_MEMORY = (
     "fusedops: a frozen weight has no dense memory to read or share. `clone()` and `state_dict()` give plain copies, "
     "and fusedops.unpatch(model) makes the weights dense again"
@@ -111,10 +115,12 @@ class FrozenWeight(Tensor):
         with torch.inference_mode(self.is_inference()):  # as for torch's own views
             return FrozenWeight.of(self._bytes, self._packing, *arguments)
 
-    def _current_bytes(self) -> Tensor:
+    def _current_bytes(self, is_call: bool = False) -> Tensor:
         """With whatever has been written to a state dict."""
         if loans.active and (loan := loans.active.get(id(self._bytes))):
-            loan.settle(self._bytes)
+            loan.settle()
+            if is_call and id(self._bytes) in loans.active:
+                warnings.warn(_STILL_LENT, stacklevel=1)
         return self._bytes
 
     def _unpack(self) -> Tensor:
@@ -129,9 +135,9 @@ class FrozenWeight(Tensor):
         return self._within(self._unpack()).detach()
 
     def lend(self) -> Tensor:
-        """A plain tensor that stays equal to the weight, whichever of the two is written to."""
-        is_real = _torch.has_address(self._bytes) and self.dtype == self._packing.dtype
-        return loans.lend(self) if is_real else self.dense()
+        """A plain tensor that stays equal to the weight. A tracer gets the weight, so that it sees both as one."""
+        is_traced = torch.compiler.is_dynamo_compiling() or not _torch.has_address(self._bytes)
+        return self if is_traced else loans.lend(self)
 
     @classmethod
     @_torch.never_compiled_alone
@@ -213,7 +219,7 @@ class FrozenWeight(Tensor):
     # For torch.compile and torch.export.
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        self._current_bytes()  # compiled code calls this at each run, to check its guards
+        self._current_bytes(is_call=True)  # compiled code calls this at each run, to check its guards
         return ["_bytes"], (tuple(self._packing), self.storage_offset(), self.dtype)
 
     @staticmethod
@@ -250,7 +256,7 @@ def factor_of(weight: Any, is_out_by_in: bool = True) -> Factor | None:
     if type(weight) is not FrozenWeight:
         return None
     format, outputs, inputs, _, _ = weight._packing
-    bytes = weight._current_bytes()
+    bytes = weight._current_bytes(is_call=True)
     if weight._whole is is_out_by_in:
         return Factor(bytes, format, outputs, inputs)
     part = weight._outputs(is_out_by_in)
