@@ -1,11 +1,12 @@
 """What a trace learns beside its graph, and how it refuses."""
 
 import sys
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -27,10 +28,21 @@ class Unsupported(BaseException):
             context.refusals.append(self)
 
 
+# A number's value in one call, from the values of the sizes' and the attributes' names.
+Evaluator = Callable[[Mapping[str, Any]], Any]
+
+
+class Condition(NamedTuple):
+    """What a call's sizes and attributes must satisfy."""
+
+    holds: Evaluator
+    message: str
+
+
 @dataclass(eq=False)
 class Context:
     calls: list[str] = field(default_factory=list)  # the function's calls of torch, which identify it
-    conditions: dict[str, str] = field(default_factory=dict)  # on sizes and attributes: the C++, and the error's text
+    conditions: dict[str, Condition] = field(default_factory=dict)  # by their C++
     checks: list[tuple[str, "Array"]] = field(default_factory=list)  # an error's text, and a count that must be zero
     histories: list[tuple[Size, ...]] = field(default_factory=list)  # [T, *state], of the states worth storing
     written: set[Node | Source] = field(default_factory=set)  # what is computed so far, for later writes to share
@@ -85,4 +97,5 @@ def require(size: Size, reason: str) -> None:
 
 
 def require_at_call(size: Size, reason: str) -> None:
-    current().conditions.setdefault(f"{size.cpp} >= 0", f"{reason} needs {size} >= 0")
+    condition = Condition(lambda names: size.value_for(names) >= 0, f"{reason} needs {size} >= 0")
+    current().conditions.setdefault(f"{size.cpp} >= 0", condition)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from fusedops.fusing.context import Unsupported, current, is_called_by_user, require_at_call
+from fusedops.fusing.context import Condition, Evaluator, Unsupported, current, is_called_by_user, require_at_call
 from fusedops.fusing.graph import Kind, Node, apply, constant, node
 from fusedops.fusing.sizes import REST, Size, fixed, named
 
@@ -18,8 +18,9 @@ class Number(torch.SymInt):
     `text` goes into the op's digest, and so may never change. `code` is the C++, a double or an int64_t.
     """
 
-    def __init__(self, text: str, kind: Kind, size: Size | None = None, code: str = "") -> None:
+    def __init__(self, text: str, kind: Kind, value_for: Evaluator, size: Size | None = None, code: str = "") -> None:
         self.text, self.kind, self.size, self.code = text, kind, size, code or text
+        self.value_for = value_for
         self.may_be_int = False  # as 2 ** n is in Python, unless n is negative
 
     def __repr__(self) -> str:
@@ -55,7 +56,7 @@ class Number(torch.SymInt):
         return _arithmetic(operator.mul, -1, self)
 
     def __abs__(self) -> Any:
-        return _derived("std::abs({0})", self.kind, [self])
+        return _derived(abs, "std::abs({0})", self.kind, [self])
 
 
 class Rest:
@@ -102,7 +103,7 @@ _REST = Rest()
 def number_of(size: Size) -> Any:
     if size == REST:
         current().uses_rest_size = True
-    return Number(size.cpp, "int", size) if size.terms else size.constant
+    return Number(size.cpp, "int", size.value_for, size) if size.terms else size.constant
 
 
 def shape_of(sizes: tuple[Size, ...]) -> tuple[Any, ...]:
@@ -145,19 +146,33 @@ def scalar(value: Scalar, kind: Kind) -> Node:
 def require_that(truth: Any, message: str) -> None:
     """`truth` is a comparison of plain numbers, or of Numbers, which each call then checks."""
     if isinstance(truth, Number):
-        current().conditions.setdefault(truth.code, message)
+        current().conditions.setdefault(truth.code, Condition(truth.value_for, message))
     elif not truth:
         raise Unsupported(message)
 
 
-def _derived(template: str, kind: Kind, operands: Sequence[Scalar], code: str = "", is_whole: bool = True) -> Number:
-    """With `is_whole`, Python's operator gives an int for ints."""
-    numbers = [
-        each if isinstance(each, Number) else Number(constant(each, kind_of(each)).data, kind_of(each))
-        for each in operands
-    ]
-    text = template.format(*(each.text for each in numbers))
-    result = Number(text, kind, code=(code or template).format(*(each.code for each in numbers)))
+def _as_number(value: Scalar) -> Number:
+    kind = kind_of(value)
+    return value if isinstance(value, Number) else Number(constant(value, kind).data, kind, lambda _: value)
+
+
+def _derived(
+    function: Callable[..., Any],
+    template: str,
+    kind: Kind,
+    operands: Sequence[Scalar],
+    code: str = "",
+    is_whole: bool = True,
+) -> Number:
+    """`template` and `code` spell `function` in C++. With `is_whole`, it gives an int for ints."""
+    numbers = list(map(_as_number, operands))
+    evaluators = [each.value_for for each in numbers]
+    result = Number(
+        template.format(*(each.text for each in numbers)),
+        kind,
+        lambda names: function(*[evaluate(names) for evaluate in evaluators]),
+        code=(code or template).format(*(each.code for each in numbers)),
+    )
     result.may_be_int = is_whole and kind == "real" and all(each.kind != "real" or each.may_be_int for each in numbers)
     return result
 
@@ -191,25 +206,25 @@ def _arithmetic(function: Callable[..., Any], a: Any, b: Any) -> Any:
         return result
     kind: Kind = "real" if "real" in (kind_of(a), kind_of(b)) else "int"
     if function in _COMPARISONS:
-        return _derived(f"int64_t({{0}} {_COMPARISONS[function]} {{1}})", "bool", (a, b))
+        return _derived(function, f"int64_t({{0}} {_COMPARISONS[function]} {{1}})", "bool", (a, b))
     if not current().is_in_call:  # where the operator is the function's own, and so Python's
         if function in (operator.truediv, operator.floordiv, operator.mod):
             require_that(b != 0, "a size or an attribute makes Python divide by zero")
         elif function is operator.pow and not (isinstance(b, int | float) and b >= 0):
             require_that((a != 0) + (b >= 0) > 0, "a size or an attribute raises zero to a negative power")
     if function is operator.truediv:
-        return _derived("(double({0}) / {1})", "real", (a, b), is_whole=False)
+        return _derived(function, "(double({0}) / {1})", "real", (a, b), is_whole=False)
     if function is operator.pow and kind == "int" and isinstance(b, int) and 0 < b <= 8:
-        return _derived(f"({' * '.join(['{0}'] * b)})", "int", [a])
+        return _derived(function, f"({' * '.join(['{0}'] * b)})", "int", (a, b))
     if function is operator.pow:
-        return _derived("std::pow({0}, {1})", "real", (a, b), is_whole=not (isinstance(b, int) and b < 0))
+        return _derived(function, "std::pow({0}, {1})", "real", (a, b), is_whole=not (isinstance(b, int) and b < 0))
     if function is operator.floordiv and kind == "int":
-        return _derived("floor_divide({0}, {1})", kind, (a, b))
+        return _derived(function, "floor_divide({0}, {1})", kind, (a, b))
     if function is operator.floordiv:
-        return _derived("std::floor(double({0}) / {1})", kind, (a, b), "floor_divide_reals({0}, {1})")
+        return _derived(function, "std::floor(double({0}) / {1})", kind, (a, b), "floor_divide_reals({0}, {1})")
     if function is operator.mod:
         return a - a // b * b
-    return _derived(f"({{0}} {_SIGNS[function]} {{1}})", kind, (a, b))
+    return _derived(function, f"({{0}} {_SIGNS[function]} {{1}})", kind, (a, b))
 
 
 _SIGNS = {operator.add: "+", operator.sub: "-", operator.mul: "*"}

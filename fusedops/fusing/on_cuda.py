@@ -13,6 +13,7 @@ import torch
 from fusedops.build import BuildError, cuda
 from fusedops.fusing.captured import Captured
 from fusedops.fusing.compiler import Compiled
+from fusedops.fusing.context import Condition
 from fusedops.fusing.graph import Node, Source, apply, reachable
 from fusedops.fusing.libraries import library_of, prebuilt
 from fusedops.fusing.signature import Signature
@@ -41,12 +42,14 @@ class _NoMap(Exception):
 class Twin(NamedTuple):
     """The Map or Scan that computes a trace on CUDA.
 
-    After the op's arguments it takes `sizes`, and its output number `order[i]` is the op's i-th.
+    After the op's arguments it takes the `sizes`, and its output number `order[i]` is the op's i-th.
     """
 
     name: str
-    sizes: list[tuple[int, int, int | None]]  # an input, and the slice of its shape whose product is the size
+    spans: dict[str, tuple[int, int, int | None]]  # by size: an input, and the slice of its shape with that product
+    sizes: list[str]
     order: list[int]
+    conditions: list[Condition]
 
 
 def twins_of(compiled: Compiled) -> tuple[str, dict[tuple[bool, ...], Twin | str]]:
@@ -113,13 +116,14 @@ class _Writer:
             ending += f'.Scan<maths_$>("{recurrence.time.size}")'
 
         words = set(re.findall(r"\w+", " ".join(self.lines)))
-        sizes = {
-            size.cpp: (at, *_span(source.shape, dim))
+        spans = {
+            size: (at, *_span(source.shape, dim))
             for at, source in enumerate(self.trace.inputs)
             for dim, size in enumerate(source.shape)
-            if size.cpp in words and size != ONE and size not in (named(attr.name) for attr in meta.attrs)
+            if size != ONE and size not in (named(attr.name) for attr in meta.attrs)
         }
-        attrs = {f"n_{attr.name}": attr.type for attr in meta.attrs} | dict.fromkeys(sizes, "int64_t")
+        sizes = [size for size in spans if size.cpp in words]
+        attrs = {f"n_{attr.name}": attr.type for attr in meta.attrs} | {size.cpp: "int64_t" for size in sizes}
         values = [*states, *(f"in{at}" for at in range(len(inputs)))]
         if len(values) > _MOST_VALUES or len(attrs) > _MOST_ATTRIBUTES or len(results) > _MOST_RESULTS:
             raise _NoMap("it has more tensors or attributes than a Map takes")
@@ -129,7 +133,8 @@ class _Writer:
         slots = {"Inputs": inputs, "Outputs": outputs, "Attrs": [f'"{name}: {kind}"' for name, kind in attrs.items()]}
         methods = "".join(f".{method}({{{', '.join(texts)}}})" for method, texts in slots.items())
         text = f"\nFUSEDOPS_FUNCTION(maths_$, {', '.join(parameters)}) {{\n{body}}}\nFUSEDOPS_OP($){methods}{ending};\n"
-        return text, Twin("", list(sizes.values()), order)
+        by_name, conditions = {str(size): span for size, span in spans.items()}, self.trace.context.conditions
+        return text, Twin("", by_name, list(map(str, sizes)), order, list(conditions.values()))
 
     def value(self, root: Node) -> str:
         for node in reachable([root], lambda each: () if each in self.variables else each.args):
@@ -252,8 +257,11 @@ class OnCuda(Formula):
                 reason = twin if isinstance(twin, str) else self._unbuilt
                 warnings.warn(f"{meta.name} has no CUDA kernel, since {reason}. Its function runs there.", stacklevel=2)
             return super().stand_in(values)
-        sizes = [math.prod(tensors[at].shape[start:stop]) for at, start, stop in twin.sizes]
-        results = self._ops[twin.name](*values, *sizes)
+        names = {name: math.prod(tensors[at].shape[start:stop]) for name, (at, start, stop) in twin.spans.items()}
+        names.update(zip([attr.name for attr in meta.attrs], values[count:], strict=True))
+        if not all(condition.holds(names) for condition in twin.conditions):
+            return super().stand_in(values)  # which raises the function's own error
+        results = self._ops[twin.name](*values, *[names[size] for size in twin.sizes])
         results = results if isinstance(results, tuple) else (results,)
         outputs = [results[at].clone() if at in twin.order[:i] else results[at] for i, at in enumerate(twin.order)]
         return [*self._in_declared_dtypes(outputs, shared), *[None] * (len(meta.outputs) - len(outputs))]

@@ -85,7 +85,7 @@ def plugin_source(signature: Signature, traces: list[Trace]) -> str:
 
 
 def _checked_forward(trace: Trace, passes: Passes, free_slot: int, functions: Functions) -> list[str]:
-    before = [f"require({code}, {json.dumps(message)});" for code, message in trace.context.conditions.items()]
+    before = [f"require({code}, {json.dumps(each.message)});" for code, each in trace.context.conditions.items()]
     after = []
     if passes.failures:
         passes.failures.slot = free_slot

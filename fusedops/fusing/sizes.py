@@ -1,7 +1,7 @@
 """Sizes as symbols, and the loop variables that run over them."""
 
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 
 class Size(NamedTuple):
@@ -33,6 +33,9 @@ class Size(NamedTuple):
         """Whether it is at least `other`, once the names are large enough."""
         difference = self - other
         return all(factor > 0 for _, factor in difference.terms) if difference.terms else difference.constant >= 0
+
+    def value_for(self, names: Mapping[str, Any]) -> Any:
+        return sum(names[name] * factor for name, factor in self.terms) + self.constant
 
     def spelled(self, prefix: str, rest: str) -> str:
         words = [(rest if name == "..." else prefix + name, factor) for name, factor in self.terms]

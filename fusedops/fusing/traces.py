@@ -13,7 +13,7 @@ from fusedops.fusing.arrays import kind_of_dtype, reading, writes_of
 from fusedops.fusing.checks import failure_counts
 from fusedops.fusing.context import Context, Unsupported, is_users
 from fusedops.fusing.graph import Source, nodes_of, reachable
-from fusedops.fusing.numbers import Number, OpenShape, Shape
+from fusedops.fusing.numbers import Number, OpenShape, Shape, number_of
 from fusedops.fusing.signature import Signature
 from fusedops.fusing.sizes import named, shape_text
 from fusedops.fusing.tracing import Traced, tracing, unwrap, wrap
@@ -86,9 +86,9 @@ def _trace(function: Callable[..., Any], signature: Signature, is_float64: bool,
         attributes: dict[str, Any] = dict(flags)
         for attr in meta.attrs:
             if attr.type == "double":
-                attributes[attr.name] = Number(f"n_{attr.name}", "real")
+                attributes[attr.name] = Number(f"n_{attr.name}", "real", named(attr.name).value_for)
             elif attr.type == "int64_t":
-                attributes[attr.name] = Number(f"n_{attr.name}", "int", named(attr.name))
+                attributes[attr.name] = number_of(named(attr.name))
                 context.attributes.add(attr.name)
         inputs, tensors = [], []
         for at, slot in enumerate(meta.inputs):

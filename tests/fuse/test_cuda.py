@@ -136,3 +136,21 @@ def test_the_first_call_of_the_function_on_cuda_warns():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         formula.stand_in([x])
+
+
+def scaled(x, *, tau: float = 2.0, k: int = 2, beta: float = 1.0):
+    x = x * (1 / (abs(tau) ** 2 - 1)) + 1 / (k**2 - x.shape[-1]) + 1 / (x.numel() - 15)
+    return F.smooth_l1_loss(x, -x, reduction="none", beta=beta)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_map_runs_only_where_the_function_would_not_raise(is_compiled):
+    formula = formula_of("x: [..., C] -> [..., C]", scaled)
+    formula.device_type = "cpu"
+    formula._ops = {twin.name: lambda x, *_: x + 1 for twin in formula.twins.values()}
+    call = torch.compile(formula.stand_in, backend="eager", fullgraph=True) if is_compiled else formula.stand_in
+    for x in (torch.randn(2, 3, 9), torch.randn(4, 3), torch.randn(6, 7)):
+        assert torch.equal(call([x, 2.0, 2, 1.0])[0], x + 1)
+    for shape, *attrs in (((2, 3), -1.0, 2, 1.0), ((2, 9), 2.0, 3, 1.0), ((5, 3), 2.0, 2, 1.0), ((2, 3), 2.0, 2, -1.0)):
+        with pytest.raises((ZeroDivisionError, RuntimeError), match=r"division by zero|negative"):
+            formula.stand_in([torch.randn(shape), *attrs])

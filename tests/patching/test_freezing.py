@@ -83,6 +83,7 @@ def test_saving_and_loading_a_tied_model(weights, tmp_path):
     state = model.state_dict()
     assert {type(value) for value in state.values()} == {torch.Tensor}
     assert state["lm_head.weight"].data_ptr() == state["model.embed_tokens.weight"].data_ptr()
+    del state
     model.save_pretrained(tmp_path)
     loaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
