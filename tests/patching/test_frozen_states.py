@@ -276,8 +276,11 @@ def test_a_write_that_int8_refuses_raises_once_and_changes_nothing(is_held):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
-def test_a_held_dict_does_not_undo_the_write_of_another_process(pair):
-    states = [layer.share_memory().state_dict() for layer in pair]
+@pytest.mark.parametrize("shares_first", [True, False])
+def test_a_held_dict_does_not_undo_the_write_of_another_process(shares_first, pair):
+    states = [(layer.share_memory() if shares_first else layer).state_dict() for layer in pair]
+    for layer in () if shares_first else pair:
+        layer.share_memory()
     if (child := os.fork()) == 0:
         torch.set_num_threads(1)
         for layer in pair:

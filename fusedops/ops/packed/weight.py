@@ -196,7 +196,7 @@ class FrozenWeight(Tensor):
         return self.copy_(self.dense().apply_(callable))
 
     def share_memory_(self) -> "FrozenWeight":
-        self._bytes.share_memory_()
+        self._current_bytes().share_memory_()
         return self
 
     def is_shared(self) -> bool:
