@@ -98,3 +98,7 @@ def test_probabilities_are_judged_in_their_own_dtype():
     thirds, scale = torch.full((2, 3), 1 / 3), torch.ones(2, dtype=torch.float64)
     assert thirds.double().sum(-1).min() > 1
     torch.testing.assert_close(loss(thirds, scale), function_of(loss)(thirds, scale))
+    inputs = (torch.rand(2, 3) / 4 + 0.05).requires_grad_(), torch.rand(2, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(*inputs).sum(), inputs) for each in (loss, function_of(loss))), rtol=1e-5, atol=1e-6
+    )

@@ -110,6 +110,20 @@ def test_a_few_steps_are_left_to_torch(cls, batch_first):
 
 
 @pytest.mark.small_calls
+@pytest.mark.parametrize("steps", [1, 2, 4, 5])
+@pytest.mark.parametrize("cls", [nn.RNN, nn.GRU, nn.LSTM])
+def test_gradients_on_both_sides_of_the_fewest_steps(cls, steps):
+    stock = cls(8, 8).double()
+    layer, x = patched_copy(stock), torch.randn(steps, 3, 8, dtype=torch.float64, requires_grad=True)
+    expected = torch.autograd.grad(stock(x)[0].square().sum(), [x, *stock.parameters()])
+    for context in (contextlib.nullcontext(), Scope(layer, is_on_cpu=True)):
+        with context:
+            out = layer(x)[0]
+        got = torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])
+        torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.small_calls
 def test_one_step_still_runs_on_the_kernels_where_torch_is_no_help():
     stock, x = nn.GRU(16, 16), torch.randn(3, 1, 2, 16)
     layer, expected = patched_copy(stock), torch.stack([stock(each)[0] for each in x])
