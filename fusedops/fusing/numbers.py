@@ -207,7 +207,7 @@ def _arithmetic(function: Callable[..., Any], a: Any, b: Any) -> Any:
     kind: Kind = "real" if "real" in (kind_of(a), kind_of(b)) else "int"
     if function in _COMPARISONS:
         return _derived(function, f"int64_t({{0}} {_COMPARISONS[function]} {{1}})", "bool", (a, b))
-    if not current().is_in_call:  # where the operator is the function's own, and so Python's
+    if not current().is_in_call:  # the user's own arithmetic, on which Python would raise
         if function in (operator.truediv, operator.floordiv, operator.mod):
             require_that(b != 0, "a size or an attribute makes Python divide by zero")
         elif function is operator.pow and not (isinstance(b, int | float) and b >= 0):

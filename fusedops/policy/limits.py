@@ -42,7 +42,8 @@ _DECODING_QUERIES = 3  # up to here, reading the keys where they lie beats torch
 
 # The fewest steps that repay a patched recurrent layer's call: without and with gradients.
 _LEAST_STEPS = {"RNN_TANH": (16, 5), "RNN_RELU": (16, 5), "GRU": (5, 2), "LSTM": (8, 0)}
-_STATES_AS_A_STEP = 2**10, 2**14  # so many elements of state gain as much as one more step
+# A large batch also repays it: this many elements of output count as one more step, without and with gradients.
+_STATES_AS_A_STEP = 2**10, 2**14
 _WIDEST_SHORT_LSTM = 128  # oneDNN reorders the weights at each call, so a wider one gains from its first step
 
 # An input with fewer elements is not worth entering the function mode for: one of integers, and a floating-point one.

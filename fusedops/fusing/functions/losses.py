@@ -94,7 +94,7 @@ def binary_cross_entropy_with_logits(
 
 @implements("F.binary_cross_entropy")
 def binary_cross_entropy(input: Array, target: Array, weight: Any = None, *, reduction: str = "mean") -> Array:
-    # Beside a float64 tensor, a float32 sum of probabilities must still round to 1.
+    # A call with any float64 tensor computes in float64, where float32 probabilities can sum to just over 1.
     input, target = (real(functools.partial(rounded, dtype=each.dtype), each) for each in (input, target))
     for name, given in (("input", input), ("target", target)):
         is_valid = pointwise(lambda x: (x >= 0) & (x <= 1), [given], torch.bool, "real")

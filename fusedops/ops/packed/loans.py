@@ -35,8 +35,9 @@ class Loan:
         self._dense = _torch.with_version_counter_of(weight, weight._packing.unpack(weight._bytes))
         self._storage = self._dense.untyped_storage()
         self._own_tensors, self._own_references = _torch.count_holders(self._storage)
-        self._lent = 0  # how many tensors from `lend` are alive
-        # The copy as it was when last packed. Until it is needed the bytes stand for it, unless they can change unseen.
+        self._lent = 0  # how many tensors from `lend` are alive; one that was given new `data` has left the storage
+        # The copy's values when it was last packed. They are unpacked from the bytes when first needed, but kept at
+        # once if another process can write to those bytes.
         self._settled = self._dense.clone() if weight._bytes.is_shared() else None
 
     def lend(self, weight: "FrozenWeight") -> Tensor:
@@ -51,7 +52,10 @@ class Loan:
         return not (is_held or self._storage.is_shared())
 
     def _take_back(self) -> None:
-        """Under a mode or a transform, or where there is an error to raise, this is left to the weight's next use."""
+        """Runs as a lent tensor is freed, and ends the loan if that was the last holder.
+
+        Under a mode or a transform, or if packing raises, the weight's next use ends it instead.
+        """
         with no_fork, contextlib.suppress(*_REFUSALS):
             self._lent -= 1
             if not (self._lent or _torch.is_intercepted()) and self._is_over(dying_tensors=1):

@@ -116,7 +116,7 @@ class FrozenWeight(Tensor):
             return FrozenWeight.of(self._bytes, self._packing, *arguments)
 
     def _current_bytes(self, is_call: bool = False) -> Tensor:
-        """With whatever has been written to a state dict."""
+        """The bytes, after packing any write to a state dict. With `is_call`, warns if the dict is still held."""
         if loans.active and (loan := loans.active.get(id(self._bytes))):
             loan.settle()
             if is_call and id(self._bytes) in loans.active:
@@ -135,7 +135,7 @@ class FrozenWeight(Tensor):
         return self._within(self._unpack()).detach()
 
     def lend(self) -> Tensor:
-        """A plain tensor that stays equal to the weight. A tracer gets the weight, so that it sees both as one."""
+        """A plain tensor that stays equal to the weight. While tracing, the weight itself: a graph has no loans."""
         is_traced = torch.compiler.is_dynamo_compiling() or not _torch.has_address(self._bytes)
         return self if is_traced else loans.lend(self)
 
